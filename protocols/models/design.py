@@ -23,7 +23,7 @@ from protocols.rows import BLOCK_ROWS, Block, Rows
 ONES = Column(INTERCEPT, Term(()), ())
 _CELLS_PER_BLOCK = 1 << 18  # a block stays in a core's cache
 _CELLS_WRITTEN_OUT = 1 << 22
-_FEWEST_ROWS = 2048
+_FEWEST_ROWS, _EFFICIENT_ROWS = 2048, 8192  # with fewer, calling NumPy for each column costs more than the cache saves
 _FEWEST_WIDE_COLUMNS = 8  # from here on, adding up by level beats multiplying by indicators
 _Value = TypeVar("_Value")
 
@@ -103,8 +103,10 @@ class MatrixLayout:
 
     def block_rows(self, results: int = 0) -> int:
         """How many rows to take at a time, where each gives so many further numbers."""
-        fitting = _CELLS_PER_BLOCK // max(len(self._dense), results, 1), _CELLS_WRITTEN_OUT // (len(self.columns) + 1)
-        return max(min(*fitting, BLOCK_ROWS // 4), _FEWEST_ROWS)
+        cached = max(_CELLS_PER_BLOCK // max(len(self._dense), results, 1), _EFFICIENT_ROWS)
+        return max(
+            min(cached, _CELLS_WRITTEN_OUT // (max(len(self.columns), results) + 1), BLOCK_ROWS // 4), _FEWEST_ROWS
+        )
 
     def matrix(self, reading: EvaluatedBlock) -> Matrix:
         dense = np.empty((len(self._dense), reading.size))

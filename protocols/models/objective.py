@@ -91,7 +91,11 @@ class Objective(Part, ABC):
     quadratic = False
     """Whether one step reaches the estimate."""
     quick_rounds = False
-    """Whether the score alone is much cheaper than the deviance and the information."""
+    """Whether a round without the information is much cheaper. It may lack the deviance too."""
+    quick_within = math.inf
+    """After a longer movement, the last information is too stale for a quick round."""
+    best_shrinkage = 0.0
+    """A quick round is not expected to shorten the step by a smaller factor than this."""
     tolerance = 2e-8
     """The movement at which a fit has converged. The relative error of its last information is about as much."""
     longest_movement = math.inf
@@ -117,6 +121,10 @@ class Objective(Part, ABC):
     def levels_off(self, step: Step, first: Step) -> bool:
         """Far along a ray on which the likelihood has no maximum, steps stay long and gain nothing."""
         return self.movement(step) > 0.5 and step.fall < 1e-6
+
+    def first_step(self, point: Point, newton: Floats, information: Floats) -> Floats:
+        """From the start, where a model may know better than Newton's method. Every party must get the same bits."""
+        return newton
 
     def reach(self, point: Point) -> Floats:
         """The typical size of each coefficient's column. Any further parameters are `nuisances`."""

@@ -2,7 +2,8 @@
 
 The basic step is Newton's, and one that overshoots or fails a guard is shortened. Three devices save work:
 
-- With the observed information in every round, the step is stretched as in Halley's method.
+- With the observed information in every round, the step is stretched as in Halley's method. The first has no earlier
+  round to go by, so the objective may correct it.
 - With only the expected information, Fisher scoring converges linearly. The rest of the curvature is learnt from how
   the score changed, by the structured quasi-Newton method of Dennis, Martínez and Tapia (1989).
 - Where the information is dear, it is asked for only at the start and the end, and BFGS updates it in between.
@@ -217,7 +218,7 @@ class Fit:
         if self._objective.quadratic or self._movement < _BELOW_ROUNDING or np.array_equal(self.trial, self.best):
             return None
         worse = found.deviance > bar + 1e-9 * abs(bar)
-        if not self._objective.quick_rounds:
+        if not (self._objective.quick_rounds and self.rounds):
             return 0.5 if worse else None
         # With no deviance to go by, the slopes at both ends of the step tell where the maximum lies.
         before, after = (dot(each.score, self.trial - self.best) for each in (self.last, found))
@@ -241,6 +242,8 @@ class Fit:
             change = _accelerated(change, self._recent, _NEAR * self.first.deviance)
         elif self.rounds > 1 and not self._objective.quick_rounds:
             change = change * _halley(change, *self._recent[-2:])
+        elif self.rounds == 1 and not self._false_starts:
+            change = self._objective.first_step(self.point, change, self.curvature)
         self.step = Step(self._number, change, fall, diagonal, self.deviance)
         self.first = self.step if self.rounds == 1 else self.first
         self._move()
@@ -261,7 +264,8 @@ class Fit:
         if objective.quick_rounds:
             shrinkage = min(movement / self._movement, 1) if self._movement else 1
             slow = self.rounds > _QUICK_ROUNDS or (self.rounds > 4 and shrinkage > 0.5)
-            self._informed = levels_off or slow or (self.rounds > 1 and movement * shrinkage < objective.tolerance / 2)
+            last = self.rounds > 1 and movement * max(shrinkage, objective.best_shrinkage) < objective.tolerance / 2
+            self._informed = levels_off or slow or last or movement > objective.quick_within
         self._movement, self._levelled_off = movement, levels_off
         self.trial = self.best + step.change / max(movement / objective.longest_movement, 1)
         if self.converged:

@@ -65,6 +65,14 @@ class _Products(NamedTuple):
         mixed = abs(self.mixing) @ extents
         return np.asarray(mixed[self.left] * mixed[self.right])
 
+    def bound_on_length(self, extents: Floats, norms: Floats) -> float:
+        """On a row's sum of squares of the products over their `norms`. It is the closer one where many columns mix."""
+        scales = norms[: len(extents)]  # the first products are the columns themselves
+        length = np.linalg.norm(np.nan_to_num(self.mixing * extents / scales[:, None]), 2) ** 2 * len(extents)
+        # The square of that length holds each product of two different columns twice.
+        gains = (scales[self.left] * scales[self.right] / norms) ** 2 / (1 + (self.left != self.right))
+        return float(length**2 * gains.max())
+
     def highest_leverage(self, layout: MatrixLayout, directions: Floats, reading: EvaluatedBlock) -> float:
         return float(_leverages(directions, self.of(layout.matrix(reading).dense), reading.block.persons).max())
 
@@ -243,7 +251,9 @@ class CoreSearch:
                 break
             core &= ~heavy
         # In most directions the ranges of the columns show that no row can be beyond the limit.
-        doubtful = (((bounds / norms) ** 2).sum() / sizes > limit * stride / 2) & (stride > 1)
+        allowed = sizes * (limit * stride / 2 if stride > 1 else np.inf)
+        if (doubtful := ((bounds / norms) ** 2).sum() > allowed).any():
+            doubtful &= ~(products.bound_on_length(self._extents[at], norms) <= allowed)
         return Core(at, products, directions / (norms * math.sqrt(stride)), bool(sizes[0] > _EMPTY)), doubtful
 
 

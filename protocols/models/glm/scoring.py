@@ -18,7 +18,7 @@ from protocols.models.basis import Basis, likely_cause
 from protocols.models.design import overlapping
 from protocols.models.families import Binomial, Family, NegativeBinomial
 from protocols.models.glm.predictor import Predictor
-from protocols.models.glm.starts import starting_points
+from protocols.models.glm.starts import chebyshev_step, starting_points, weight_derivatives
 from protocols.models.glm.strata import OwnIntercept
 from protocols.models.glm.tally import Trial, tally, tally_floors, tally_from_moments
 from protocols.models.model import Admitted, Model
@@ -26,10 +26,14 @@ from protocols.models.objective import FitFailure, Objective, Point, Step, Tally
 from protocols.models.optimiser import Fit, maximise
 
 _FIRST_LOG_THETA = 0.5
+# From so many entries and products of two values, the information costs more than the further rounds that spare it.
+_DEAR_ENTRIES, _DEAR_PRODUCTS = 2000, 2e8
 
 
 class GlmObjective(Objective):
     """A model, its null model and any other smaller ones. A point that is one longer than its basis ends in log θ."""
+
+    quick_within, best_shrinkage = 1.0, 0.01
 
     def __init__(self, model: Model, family: Family) -> None:
         super().__init__(model.plan)
@@ -105,6 +109,9 @@ class GlmObjective(Objective):
         """A lone slope too, in a linear model, or the parties could work out its residuals before their guard."""
         return super().withholds(point) or (self.secret and self.quadratic and point.number != 1 and point.at.size > 0)
 
+    def first_step(self, point: Point, newton: Floats, information: Floats) -> Floats:
+        return chebyshev_step(self._bases[point.number], self._derivatives[point.number], point.at, newton, information)
+
     def movement(self, step: Step) -> float:
         basis = self._bases[step.number]
         reach = np.sqrt(step.diagonal / basis.total_weight)
@@ -132,6 +139,9 @@ class GlmObjective(Objective):
         starts = await self._starting_points(party, bases)
         self._set_up(told := [(basis.kept, basis.centre, basis.whitening) for basis in bases])
         party.tell(self.prepare, bases=told)
+        dense = math.comb(len(bases[0].kept) - sum(run.stop - run.start for run in bases[0].wide) + 1, 2)
+        dear = dense >= _DEAR_ENTRIES and dense * admitted.n >= _DEAR_PRODUCTS
+        self.quick_rounds = dear and self.observed and not (self.quadratic or self.secret)
         if isinstance(self._family, NegativeBinomial):
             # As in R, the smaller models keep the θ of the full one.
             start, flat = (np.append(point, _FIRST_LOG_THETA) for point in starts[0])
@@ -150,11 +160,17 @@ class GlmObjective(Objective):
         """For each basis: a guess at the estimate, and the point with no effects."""
         if self._model.stratified and not self._family.linear:
             # The pooled mean is not known, and each site will find its own level.
+            self._derivatives: Floats = np.zeros((len(bases), 0))
             return [np.zeros((2, len(basis.kept))) for basis in bases]
         points = starting_points(self._family, bases)
         reach = np.concatenate([basis.reach_of_z for basis in bases])
-        agreed = await party.agree(points, 1e-6 * (1 + (abs(points) * reach).max(initial=0)) / reach)
-        return np.split(agreed, np.cumsum([len(basis.kept) for basis in bases])[:-1], axis=1)
+        ends = np.cumsum([len(basis.kept) for basis in bases])[:-1]
+        guesses = zip(bases, np.split(points[0], ends), strict=True)
+        derivatives = np.array([weight_derivatives(self._family, *each) for each in guesses])
+        margins = np.tile((1 + (abs(points) * reach).max(initial=0)) / reach, 2)
+        agreed = await party.agree(np.append(points, derivatives), 1e-6 * np.append(margins, np.ones(derivatives.size)))
+        self._derivatives = agreed[points.size :].reshape(derivatives.shape)
+        return np.split(agreed[: points.size].reshape(points.shape), ends, axis=1)
 
     async def _converge(self, party: Party, fits: Sequence[Fit]) -> None:
         await maximise(party, self, fits)

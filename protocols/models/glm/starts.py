@@ -3,10 +3,15 @@
 If the linear predictor is normal, Stein's lemma makes a model's slopes a multiple of the least-squares slopes
 (Brillinger, 1982), and the multiple and the intercept solve two equations (Erdogdu, Bayati and Dicker, 2016). A sum of
 several terms is nearly normal, so this saves a round or two.
+
+The same lemma gives the log likelihood's third derivatives, from the moments and a few means of the link's derivatives.
+With those, the first step is Chebyshev's and not Newton's, which often saves another round. Where the columns are far
+from normal the correction is no better than none, but it is only as large as the error of Newton's step.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +19,7 @@ import numpy as np
 from protocols.arrays import Floats
 from protocols.errors import FitError
 from protocols.models.basis import Basis
+from protocols.models.elimination import combine, dot, solve
 from protocols.models.families import Family
 
 _STEPS = 12
@@ -22,6 +28,8 @@ _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 _LARGEST_GROWTH = 3.0  # of the multiple. Near separation, the equations have no root.
 # With a rarer outcome or a wider η, a few people in a tail matter more than the bell of the distribution.
 _RAREST, _LARGEST_VARIANCE = 0.1, 2.0
+_SHIFTS = np.linspace(-0.2, 0.2, 5)  # of η, for derivatives by differences
+_LARGEST_CORRECTION = 0.1  # as a share of the step
 
 
 def starting_points(family: Family, bases: Sequence[Basis]) -> Floats:
@@ -76,3 +84,41 @@ def _under_normality(
         )
         levels, multiples = levels + (mean - means) / slopes, np.minimum(1 / slopes, largest)
     return levels, multiples
+
+
+def weight_derivatives(family: Family, basis: Basis, start: Floats) -> Floats:
+    """The means of the working weight's first four derivatives in η, over its own mean, or else zeros."""
+    if basis.gram is None or not basis.kept.size or basis.kept[0] or not family.canonical or family.link.has_units:
+        return np.zeros(len(_SHIFTS) - 1)
+    products = basis.gram @ start / basis.total_weight
+    variance = max(start @ products - products[0] ** 2, 0) + max(basis.variances[1], 0)
+    etas = products[0] + basis.means[1] + _SHIFTS[:, None] + min(variance, 2 * _LARGEST_VARIANCE) ** 0.5 * _NODES
+    weights = family.link.inverse(etas)[1] @ _WEIGHTS
+    taylor = np.polynomial.polynomial.polyfit(_SHIFTS, weights / weights[len(_SHIFTS) // 2], len(_SHIFTS) - 1)
+    return np.asarray(taylor[1:] * np.cumprod(np.arange(1, len(_SHIFTS))))
+
+
+def chebyshev_step(basis: Basis, derivatives: Floats, start: Floats, newton: Floats, information: Floats) -> Floats:
+    """Newton's step leaves a score of −½ Σ w′(η) δ² z, where δ is a row's change in η. This step removes that too."""
+    if basis.gram is None or not derivatives.any():
+        return newton
+    moments = basis.gram / basis.total_weight
+    means, level = moments[0], dot(moments[0], newton)
+    # The covariances of z with η and with δ, then that of δ with η, and the mean square of δ.
+    with_eta, with_step = (combine(each, moments) - means * dot(means, each) for each in (start, newton))
+    along, square = dot(with_eta, newton), dot(with_step, newton) + level * level
+    plain, tilted = (
+        dot(derivatives[at : at + 3], np.array([square, 2 * level * along, along * along])) for at in (0, 1)
+    )
+    left = means * plain + with_eta * tilted + with_step * 2 * (derivatives[0] * level + derivatives[1] * along)
+    if (correction := solve(information, left * information[0, 0] / -2)) is None:
+        return newton
+    for run in basis.wide:
+        # An indicator is far from normal: each level's own change bends with the link.
+        effects = np.append(0, newton[run]) - dot(means[run], newton[run])
+        squares = effects * effects
+        bends = derivatives[0] / -2 * (squares - dot(np.append(1 - math.fsum(means[run]), means[run]), squares))
+        correction[0] += bends[0]
+        correction[run] += bends[1:] - bends[0]
+    size, whole = (dot(combine(each, information), each) for each in (correction, newton))
+    return newton + correction if size < _LARGEST_CORRECTION * _LARGEST_CORRECTION * whole else newton

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import smpc
+from protocols.models.product_cores import _Products
 from protocols.models.rare_products import RareProducts
 from tests.conftest import FORGETFUL
 from tests.support import cohort
@@ -84,3 +85,14 @@ def test_a_large_site_finds_an_overlap_that_its_sample_lacks(is_secret, both):
     frame = people((4000, 4000, 4000), (0, 0, 0))
     frame.loc[8001, ["a", "b"]] = both, 1
     assert is_secret(frame, "a + b + x0") == bool(both)
+
+
+@pytest.mark.parametrize("columns", [2, 3, 8])
+def test_no_corner_of_the_ranges_is_beyond_the_bound_that_spares_a_pass(columns):
+    rng = np.random.default_rng(columns)
+    mixing, extents = np.tril(rng.normal(size=(columns, columns))), rng.uniform(1, 9, columns)
+    products = _Products(mixing, *np.triu_indices(columns))
+    norms = np.linalg.norm(products.of(rng.normal(size=(columns, 200))), axis=1)
+    corners = rng.choice([-1, 1], (columns, 2000)) * extents[:, None]
+    longest = ((products.of(corners) / norms[:, None]) ** 2).sum(axis=0).max()
+    assert longest <= products.bound_on_length(extents, norms) < 100 * longest
