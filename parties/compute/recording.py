@@ -18,6 +18,7 @@ from parties.compute.hub import JobNetwork
 from parties.compute.jobs import PartyJobs
 from protocols.arrays import Array
 from protocols.consortium.messages import Frame, decode_frame
+from protocols.sharing.field import as_integers
 
 PROGRAM = ("-m", "parties.compute.recording")
 RECORD_NAME = "record.msgpack"
@@ -48,7 +49,7 @@ def main() -> None:
 
         class RecordingNetwork(JobNetwork):
             def opened(self, label: str, values: Array) -> None:
-                file.write(msgpack.packb(("opened", label, [str(value) for value in values.ravel()])))
+                file.write(msgpack.packb(("opened", label, [str(value) for value in as_integers(values).ravel()])))
                 super().opened(label, values)
 
         class RecordingJobs(PartyJobs):

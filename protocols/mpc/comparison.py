@@ -71,14 +71,16 @@ async def _top_bit(engine: Engine, values: Shared, width: int) -> Shared:
     # To subtract is to add the complement and one. The first key's holders also add the opened value, and those ones.
     own = {holders: 1 - _bits_of(field, each, width) for holders, each in known.items() if holders != sets[0]}
     if sets[0] in known:
-        own[sets[0]] = _bits_of(field, field.combine([(1, opened), (-1, known[sets[0]])], len(sets) - 1), width)
+        own[sets[0]] = _bits_of(
+            field, field.combine([(1, field.array(opened)), (-1, known[sets[0]])], len(sets) - 1), width
+        )
     addends = [engine.known_to(holders, NARROW, own.get(holders), (width, values.size)) for holders in sets]
     return await top_bit_of_sum(_NumberGates(engine), addends)
 
 
 def _bits_of(field: Field, elements: Array, width: int) -> Array:
     """Row i holds bit i of each element."""
-    data = field.to_bytes(field.combine([(1, elements)]))
+    data = field.to_bytes(elements)
     octets = np.frombuffer(data, np.uint8).reshape(len(elements), field.width)
     return np.unpackbits(octets, axis=1, count=width, bitorder="little").T.astype(np.int64, order="C")
 
@@ -148,7 +150,11 @@ def _paired_carries(public: Array, shared_bits: Shared, shared_pairs: Shared) ->
     A place generates a·r and propagates b·r + a, for public a and b, so two places need only their bits' product.
     The extra place on top turns the carry y into r₀ + (1 − 2r₀)y, which is r₀ ⊕ y.
     """
-    bits, pairs, ones = shared_bits._shares, shared_pairs._shares, np.ones_like(public)
+    bits, pairs, ones = (
+        NARROW.integers(shared_bits._shares),
+        NARROW.integers(shared_pairs._shares),
+        np.ones_like(public),
+    )
     a = np.vstack([~public >> _SHIFTS & 1, ones])
     b = np.vstack([1 - 2 * a[:-1], -2 * ones])
     low, high = slice(0, None, 2), slice(1, None, 2)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from protocols.mpc.comparison import random_bits
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Shared
@@ -22,7 +24,7 @@ async def to_wide(engine: Engine, values: Shared, field: Field) -> Shared:
         # All ones is the modulus itself, which would make a mask of zero twice as likely as any other.
         if not (await engine.are_zero("masked", narrow.sum(0) - NARROW.bits))[0].any():
             break
-    places = NARROW.array([1 << place for place in range(NARROW.bits)])
+    places = 1 << np.arange(NARROW.bits)
     opened = await engine.reveal("masked", values.reshape(values.size) + _OFFSET + places @ narrow)
     wraps = wide[_TOP] * ((1 - (opened >> _TOP)) * NARROW.modulus)
     result: Shared = wraps - places @ wide + (opened - _OFFSET)

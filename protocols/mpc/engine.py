@@ -49,7 +49,10 @@ class Peers(Protocol):
     async def receive(self, senders: Sequence[int], step: int) -> list[bytes]: ...
 
     def opened(self, label: str, values: Array) -> None:
-        """Is told of every value that this party comes to see, except those under uniform masks in products."""
+        """Is told of every value that this party comes to see, except those under uniform masks in products.
+
+        They may be a field's elements, which `as_integers` reads.
+        """
 
 
 class Engine:
@@ -192,7 +195,7 @@ class Engine:
         (opened,) = await self._add_up(field, [[(1, field.array(residues)), *mask.summand]], sealed=False)
         blinds = self.random(field, self.parties, len(residues), len(residues))._shares
         shares = field.combine([*opened, *_times(-1, mask.shares)])
-        combined = field.integers(field.multiply(blinds, shares)).sum(axis=2)
+        combined = field.integers(field.matmul(blinds, shares))
         return [[weight * each for each in row] for row in combined.tolist()]
 
     def _lock_takes_a_hop(self, field: Field) -> bool:
@@ -222,7 +225,7 @@ class Engine:
                 payloads = await self._publish(payload, lengths)
             pieces.append(payloads[:count])
             self.confirm(*pieces[-1])
-        summands = [field.from_bytes(b"".join(each), (sum(sizes),)) for each in zip(*pieces, strict=True)]
+        summands = [field.terms_from_bytes(b"".join(each), (sum(sizes),)) for each in zip(*pieces, strict=True)]
         ends = itertools.accumulate(sizes)
         return [[(1, each[end - size : end]) for each in summands] for size, end in zip(sizes, ends, strict=True)]
 
@@ -232,7 +235,7 @@ class Engine:
         for span in _spans(field, len(shares)):
             payload = field.to_bytes(shares[span])
             payloads, messages = await self._disclose(payload, [len(payload)] * self.parties)
-            parts = [field.from_bytes(each, (span.stop - span.start,)) for each in payloads]
+            parts = [field.terms_from_bytes(each, (span.stop - span.start,)) for each in payloads]
             try:
                 values.append(shamir.recombine(field, parts, self.threshold, self.names))
             except Aborted as error:
@@ -306,8 +309,8 @@ class Engine:
         field, weight, ledger = product.field, self._weight(product.field), self._ledger
         check = ProductCheck(product, self.masks, hop_is_due=self._lock_takes_a_hop(field))
         tags = check.tags()
-        tag_mask = self.masks.uniform(field, len(tags[1]))
-        parts = [[(weight, product._shares.reshape(-1)), *mask.summand], [*_times(weight, [tags]), *tag_mask.summand]]
+        tag_mask = self.masks.uniform(field, len(tags))
+        parts = [[(weight, product._shares.reshape(-1)), *mask.summand], [(weight, tags), *tag_mask.summand]]
         opened, opened_tags = await self._add_up(field, parts, sealed=sealed)
         unmasking = _times(-1, mask.shares)
         result = field.combine(opened if sealed else [*opened, *unmasking])
@@ -369,7 +372,9 @@ class Engine:
         A result is at least the quotient rounded down, and above that by at most one for each set of holders.
         """
         field = values.field
-        return Shared(field, await self._divide(values, bits, lambda each: field.integers(each) // divisors))
+        return Shared(
+            field, await self._divide(values, bits, lambda each: field.array(field.integers(each) // divisors))
+        )
 
     async def _divide(self, values: Shared | Product, bits: int, divide: Callable[[Array], Array]) -> Array:
         field, masks = values.field, self.masks
@@ -384,7 +389,7 @@ class Engine:
             opened = await self._open_product(values, mask, sealed=True)
         else:
             opened = await self._open(field, field.combine([(1, values._shares.reshape(-1)), *mask.shares]))
-        self.note_opened("masked", field.integers(opened))
+        self.note_opened("masked", opened)
         if not field.is_zero(field.shifted(opened, opened_bits)):
             await self.verify()  # so that a cheat cannot pass off its error as one in the data
             raise out_of_range()
@@ -402,6 +407,7 @@ class Engine:
         opened = await self.reveal("masked", values.reshape(values.size) + mask)
         if (opened >> opened_bits).any():
             raise out_of_range()
+        known = {holders: field.array(values.field.integers(each)) for holders, each in known.items()}
         shares = field.combine([(1, field.array(opened)), *masks.shares(field, known, -1)], -(1 << bits))
         return Shared(field, shares.reshape(values.shape), values.fraction_bits)
 

@@ -9,7 +9,6 @@ To check a product, the engine must work it out a second time, with one factor o
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar, overload
@@ -19,7 +18,7 @@ import numpy as np
 from protocols.arrays import Array, Integers
 from protocols.consortium.messages import Vector
 from protocols.sharing import shamir
-from protocols.sharing.field import Field, Shape, field_with
+from protocols.sharing.field import Field, Shape, as_integers, field_with
 
 Tags = Callable[["Shared | None"], Array]
 """Gives the shares of a factor's tag. `None` stands for the number 1."""
@@ -77,21 +76,34 @@ class _SecretArray:
         return self._mapped(place)
 
     def sum(self, axis: int) -> Self:
-        return self._added(np.sum, axis)
+        field = self.field
+
+        def total(shares: Array) -> Array:
+            if not shares.shape[axis]:
+                return np.zeros(np.delete(shares.shape, axis), shares.dtype)
+            return np.asarray(field.running_sums(shares, axis).take(-1, axis), shares.dtype)
+
+        return self._mapped(total)
 
     def cumsum(self, axis: int) -> Self:
-        return self._added(np.cumsum, axis)
+        field = self.field
+        return self._mapped(lambda shares: field.running_sums(shares, axis))
 
     def sums_from(self, starts: Integers, axis: int) -> Self:
         """The sum of each run that begins at one of `starts`, as `np.add.reduceat` gives it."""
-        return self._added(functools.partial(np.add.reduceat, indices=starts), axis)
+        field, lasts = self.field, np.maximum(np.append(starts, self.shape[axis])[1:] - 1, starts).astype(np.int64)
 
-    def _added(self, how: Callable[..., Any], axis: int) -> Self:
-        field = self.field
-        return self._mapped(lambda shares: field.add_along(how, shares, axis))
+        def runs(shares: Array) -> Array:
+            totals = field.running_sums(shares, axis)
+            ends = [(1, totals.take(lasts, axis)), (-1, totals.take(starts, axis))]
+            return field.combine([*ends, (1, shares.take(starts, axis))])
+
+        return self._mapped(runs)
 
     def _times(self, integers: Any) -> Self:
         field = self.field
+        if isinstance(integers, int):
+            return self._mapped(lambda shares: field.combine([(integers, shares)]))
         public = field.array(integers)
         return self._mapped(lambda shares: field.multiply(shares, public))
 
@@ -137,7 +149,7 @@ class Shared(_SecretArray):
     @classmethod
     def sum_of(cls, field: Field, messages: Sequence[bytes], shape: Shape, fraction_bits: int = 0) -> Shared:
         """The sum of several members' arrays, from the shares that they sent this party."""
-        return cls(field, field.combine([(1, field.from_bytes(each, shape)) for each in messages]), fraction_bits)
+        return cls(field, field.combine([(1, field.terms_from_bytes(each, shape)) for each in messages]), fraction_bits)
 
     @classmethod
     def from_vector(cls, vector: Vector) -> Shared:
@@ -232,7 +244,8 @@ class Product(_SecretArray):
 
     def _mapped(self, linear: Callable[[Array], Any]) -> Product:
         inner = self._with_tags
-        return replace(self, _shares=linear(self._shares), _with_tags=lambda tags: linear(inner(tags)))
+        shares = linear(self._shares)
+        return Product(self.field, shares, self.fraction_bits, self._factors, lambda tags: linear(inner(tags)))
 
     def _as_product(self, other: Any) -> Product:
         if isinstance(other, Product):
@@ -311,7 +324,7 @@ def unflatten(flat: _Flat, like: Sequence[Shared | Product]) -> list[_Flat]:
 
 def rebuild(parts: Sequence[Shared], threshold: int, names: Sequence[str] = ()) -> Array:
     """Signed integers, from every party's shares of them. Every spare share is checked."""
-    field = parts[0].field
-    elements = shamir.recombine(field, [part._shares for part in parts], threshold, names)
-    integers: Array = field.signed(field.integers(elements))
-    return integers
+    # On Python integers, so that an analyst does not load the compiler.
+    field, shares = Field(parts[0].field.modulus), [as_integers(part._shares) for part in parts]
+    elements = shamir.recombine(field, [each.astype(object) for each in shares], threshold, names)
+    return np.asarray(field.signed(elements), shares[0].dtype)

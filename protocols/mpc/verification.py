@@ -50,7 +50,6 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -83,13 +82,13 @@ class ProductCheck:
         self._blinds = drawn[degree : 2 * degree], drawn[2 * degree :]
         self._tagged = own.concatenate([*factors, own.array(drawn[degree:])])
 
-    def tags(self) -> tuple[int, Array]:
-        """Flat shares of degree 2t, as a weight times elements: each coordinate of x′, and then β′ and u′."""
+    def tags(self) -> Array:
+        """Flat shares of degree 2t: each coordinate of x′, and then β′ and u′."""
         own, key = self._product.field, self._key
         if own.degree == 1:
-            return key[0], self._tagged
-        blinds = [each % own.modulus for blind in self._blinds for each in own.extended_product(key, blind)]
-        return 1, np.concatenate([own.multiply(self._key_elements, self._tagged[: self._size]).ravel(), blinds])
+            return own.multiply(self._key_elements[0], self._tagged)
+        blinds = own.array([each for blind in self._blinds for each in own.extended_product(key, blind)])
+        return own.concatenate([own.matmul(self._key_elements, self._tagged[None, : self._size]).ravel(), blinds])
 
     def residue(self, products: WeightedTerms, tags: Array, transcript: bytes) -> list[int]:
         """Shares of T at degree 2t, from the flat shares of degree t that the products and `tags` have become."""

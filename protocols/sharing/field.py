@@ -1,9 +1,8 @@
 """Prime fields over NumPy arrays.
 
-An array of *elements* takes the form that is quickest for it. In the narrow field that is machine words. In a wide
-field it is Python integers if they are few, and otherwise their bytes, on which `digits` computes. NumPy can index,
-reshape and move either form. Everything else goes through the field's methods, which take both, and `integers` gives
-numbers back.
+In the fields of `FIELDS`, an *element* is its bytes, on which `kernels` computes. Under any other modulus it is a
+Python integer. NumPy can index, reshape and move either form. Everything else goes through the field's methods, and
+`integers` gives numbers back.
 """
 
 from __future__ import annotations
@@ -15,14 +14,16 @@ import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from protocols.arrays import Array
 from protocols.errors import ProtocolError
-from protocols.sharing import digits
-from protocols.sharing.digits import Digits
+from protocols.sharing import residues
+
+if TYPE_CHECKING:
+    from protocols.sharing.kernels import Kernels
 
 STATISTICAL_BITS = 40
 Shape = tuple[int, ...]
@@ -30,11 +31,8 @@ RandomBytes = Callable[[int], bytes]
 WeightedTerms = Sequence[tuple[int, Array]]
 """Weights, each with an array of elements."""
 _LITTLE: Iterator[Literal["little"]] = itertools.repeat("little")
-_FEWEST_AS_BYTES = 64
-_LONG_INNER = 128  # from here on, a few inner products are quickest one by one
 _COEFFICIENT_BITS = 128
-_NARROW_TERMS = 1 << 13  # of an inner product at once, which then stay in the processor's cache
-_BYTE_PLACES = 1 << 8 * np.arange(4)
+_WORD_BYTES = 8
 
 
 def read_integers(data: bytes, width: int) -> Array:
@@ -59,9 +57,24 @@ def _bytes_type(width: int) -> np.dtype[np.void]:
     return np.dtype(f"V{width}")
 
 
-def _shape_of(terms: WeightedTerms) -> Shape:
-    shapes = {elements.shape for _, elements in terms}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+def as_integers(values: Array) -> Array:
+    """Elements of any field as integers, which for the narrow field are machine words. Other arrays are kept."""
+    if values.dtype.kind != "V":
+        return values
+    if values.itemsize < _WORD_BYTES:
+        return values.view("<u4").astype(np.int64)
+    return read_integers(values.tobytes(), values.itemsize).reshape(values.shape)
+
+
+def _broadcast(arrays: Sequence[Array], last: int | None = None) -> list[Array]:
+    """With the same axes, up to the `last`."""
+    shape, spread = np.broadcast_shapes(*(each.shape[:last] for each in arrays)), []
+    for each in arrays:
+        if each.shape[:last] != shape:
+            whole = np.empty(shape + (each.shape[last:] if last else ()), each.dtype)
+            whole[...], each = each, whole
+        spread.append(each)
+    return spread
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class Field:
 
     @functools.cached_property
     def width(self) -> int:
-        """Bytes for an element: whole 32-bit words, so that `digits` can work on a message as it stands."""
+        """Bytes for an element: whole 32-bit words, as `kernels` takes them."""
         return (self.bits + 31) // 32 * 4
 
     def array(self, integers: Any) -> Array:
@@ -94,9 +107,7 @@ class Field:
         return np.asarray(np.asarray(integers, object) % self.modulus, object)
 
     def integers(self, elements: Array) -> Array:
-        if elements.dtype.kind != "V":
-            return elements
-        return read_integers(elements.tobytes(), elements.itemsize).reshape(elements.shape)
+        return as_integers(elements)
 
     def signed(self, integers: Any) -> Any:
         """Each integer as the one nearest zero that stands for the same element."""
@@ -105,24 +116,24 @@ class Field:
 
     def is_zero(self, elements: Array) -> bool:
         """Whether all are."""
-        return not (np.frombuffer(elements.tobytes(), np.uint8) if elements.dtype.kind == "V" else elements).any()
+        return not elements.any()
 
     def concatenate(self, parts: Sequence[Array], axis: int = 0) -> Array:
-        return np.concatenate([self.integers(each) for each in parts], axis)
+        return np.concatenate(parts, axis)
 
     def combine(self, terms: WeightedTerms, constant: int = 0) -> Array:
         """`constant` plus the weighted sum of the terms, which broadcast."""
         total: Any = constant
-        for weight, elements in terms:
-            values, weight = self.integers(elements), self.signed(weight)
+        for weight, values in terms:
+            weight = self.signed(weight)
             total = total + values if weight == 1 else total - values if weight == -1 else total + values * weight
         return self._reduced(total)
 
     def multiply(self, left: Array, right: Array) -> Array:
-        return self._reduced(self.integers(left) * self.integers(right))
+        return self._reduced(left * right)
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return self._reduced(self.integers(left) @ self.integers(right))
+        return self._reduced(left @ right)
 
     def extended_product(self, left: Sequence[int], right: Sequence[int]) -> list[int]:
         """Of two elements of the extension field, by their coordinates, which are left unreduced."""
@@ -131,78 +142,152 @@ class Field:
     def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
         """The same random combination of each flat array, with coefficients in the extension field. Left unreduced."""
         coefficients = random_bits(_COEFFICIENT_BITS, lines[0].shape, draw).tolist()
-        return [[sum(map(operator.mul, self.integers(line).tolist(), coefficients))] for line in lines]
+        return [[sum(map(operator.mul, line.tolist(), coefficients))] for line in lines]
 
-    def _with_vectors(self, left: Array, right: Array) -> Array:
-        rows, columns = left[None] if left.ndim < 2 else left, right[:, None] if right.ndim < 2 else right
-        return self.matmul(rows, columns).squeeze((-2,) * (left.ndim < 2) + (-1,) * (right.ndim < 2))
-
-    def add_along(self, how: Callable[..., Any], elements: Array, axis: int) -> Array:
-        """`how` is `np.sum`, `np.cumsum`, or another function that only adds along an axis."""
-        return self._reduced(how(self.integers(elements), axis=axis))
+    def running_sums(self, elements: Array, axis: int) -> Array:
+        return self._reduced(np.cumsum(elements, axis))
 
     def shifted(self, elements: Array, drop: int) -> Array:
-        """Divided by 2**drop as integers, and rounded down. As for `random_below`."""
-        return np.asarray(self.integers(elements) >> drop)
+        """Divided by 2**drop as integers, and rounded down."""
+        return np.asarray(elements >> drop)
 
     def random(self, shape: Shape, draw: RandomBytes = os.urandom) -> Array:
+        """Terms for `combine`, which stand for uniform elements. They may exceed the modulus."""
         return self.array(random_bits(self.bits + 128, shape, draw))
 
     def random_below(self, bits: int, shape: Shape, draw: RandomBytes) -> Array:
-        """Uniform below 2**bits. They may be shorter than elements, but can be combined, shifted and summed."""
+        """Uniform below 2**bits, which is less than the modulus."""
         return random_bits(bits, shape, draw)
 
     def to_bytes(self, elements: Array) -> bytes:
         return write_integers(elements, self.width)
 
-    def from_bytes(self, data: bytes, shape: Shape) -> Array:
-        """Elements, as another member sent them. Numbers beyond the modulus are reduced."""
+    def terms_from_bytes(self, data: bytes, shape: Shape) -> Array:
+        """Terms for `combine`, as another member sent them. They may exceed the modulus."""
         if len(data) != self.width * math.prod(shape):
             raise ProtocolError("A member sent shares of the wrong length. Check that all run the same version.")
         return self._read(data).reshape(shape)
 
     def _read(self, data: bytes) -> Array:
-        return self._reduced(read_integers(data, self.width))
+        return read_integers(data, self.width)
+
+    def from_bytes(self, data: bytes, shape: Shape) -> Array:
+        """Elements, as another member sent them. Numbers beyond the modulus are reduced."""
+        return self._reduced(self.terms_from_bytes(data, shape))
 
 
-class _NarrowField(Field):
+class _CompiledField(Field):
+    """The modulus lies just below a power of two. Elements can be read and written without loading the compiler."""
+
+    @functools.cached_property
+    def _kernels(self) -> Kernels:
+        from protocols.sharing.kernels import Kernels
+
+        return Kernels(self.modulus, self.width)
+
+    def array(self, integers: Any) -> Array:
+        if isinstance(integers, np.ndarray):
+            if integers.dtype.kind == "V":
+                return integers
+            if np.can_cast(integers.dtype, np.int64):
+                return self._from_words(integers.astype(np.int64, copy=False))
+        values = super().array(integers)
+        return self._read(write_integers(values, self.width)).reshape(values.shape)
+
+    def _from_words(self, words: Array) -> Array:
+        raised = np.zeros(words.shape, _bytes_type(self.width))
+        # To flip the sign bit is to add 2**63.
+        np.ndarray(words.size, "<i8", raised, 0, (self.width,))[:] = words.ravel() ^ -(1 << 63)
+        return self.combine([(1, raised)], -(1 << 63))
+
+    def is_zero(self, elements: Array) -> bool:
+        return elements.tobytes() == bytes(elements.nbytes)
+
+    def combine(self, terms: WeightedTerms, constant: int = 0) -> Array:
+        weights, arrays = zip(*terms, strict=True)
+        alike = len({each.shape for each in arrays}) == 1
+        return self._kernels.weighted_sum(weights, arrays if alike else _broadcast(arrays), constant)
+
+    def multiply(self, left: Array, right: Array) -> Array:
+        if left.dtype != right.dtype:
+            raise ValueError("the factors do not fit each other")
+        left, right = (left, right) if left.size >= right.size else (right, left)
+        if left.shape != right.shape and (right.size != 1 or right.ndim > left.ndim):
+            left, right = _broadcast([left, right])
+        return self._kernels.inner_products(left.reshape(-1, 1, 1), right.reshape(-1, 1, 1)).reshape(left.shape)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        if left.ndim < 2 or right.ndim < 2:
+            rows, columns = left[None] if left.ndim < 2 else left, right[:, None] if right.ndim < 2 else right
+            return self.matmul(rows, columns).squeeze((-2,) * (left.ndim < 2) + (-1,) * (right.ndim < 2))
+        (height, inner), width = left.shape[-2:], right.shape[-1]
+        by_residues = residues.pays(height, inner, width, self.width)
+        if left.shape[:-2] != right.shape[:-2] and (by_residues or min(left.ndim, right.ndim) > 2):
+            left, right = _broadcast([left, right], -2)
+        stacks = (each.reshape(math.prod(each.shape[:-2]), *each.shape[-2:]) for each in (left, right.swapaxes(-1, -2)))
+        products = (self._by_residues if by_residues else self._kernels.inner_products)(*stacks)
+        return products.reshape(*(left.shape[:-2] or right.shape[:-2]), height, width)
+
+    def _by_residues(self, left: Array, right: Array) -> Array:
+        if left.shape[-1] != right.shape[-1]:
+            raise ValueError("the matrices do not fit each other")
+        places, terms = self.array([[[1 << 8 * at for at in range(0, self.width, 4)]]]), []
+        for start in range(0, left.shape[-1], residues.LONGEST_INNER):
+            spans = (each[..., start : start + residues.LONGEST_INNER] for each in (left, right))
+            pieces = residues.inner_products(self.modulus, *spans)
+            terms.append(
+                (1, np.concatenate([self._kernels.inner_products(places, each[None])[0, 0] for each in pieces]))
+            )
+        return self.combine(terms)
+
+    def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
+        length, size = _COEFFICIENT_BITS // 8, len(lines[0])
+        coefficients = np.frombuffer(draw(length * size), _bytes_type(length // self.degree))
+        stacked = self._read(b"".join([each.ravel() for each in lines])).reshape(1, len(lines), size)  # type: ignore[misc]
+        sums = self._kernels.inner_products(stacked, coefficients.reshape(1, self.degree, size))
+        lists: list[list[int]] = as_integers(sums[0]).tolist()
+        return lists
+
+    def running_sums(self, elements: Array, axis: int) -> Array:
+        return self._kernels.running_sums(elements, axis)
+
+    def shifted(self, elements: Array, drop: int) -> Array:
+        low = min(drop, self.bits)
+        return self._kernels.bit_ranges(elements.ravel(), elements.size, self.width, low, self.bits).reshape(
+            elements.shape
+        )
+
+    def random(self, shape: Shape, draw: RandomBytes = os.urandom) -> Array:
+        """Any bytes will do: their remainders are within 2**-120 of uniform."""
+        return self._read(draw(self.width * math.prod(shape))).reshape(shape)
+
+    def random_below(self, bits: int, shape: Shape, draw: RandomBytes) -> Array:
+        size, stride = math.prod(shape), -(-bits // 8)
+        return self._kernels.bit_ranges(draw(size * stride + self.width), size, stride, 0, bits).reshape(shape)
+
+    def to_bytes(self, elements: Array) -> bytes:
+        return self.array(elements).tobytes()
+
+    def _read(self, data: bytes) -> Array:
+        return np.frombuffer(data, _bytes_type(self.width))
+
+    def from_bytes(self, data: bytes, shape: Shape) -> Array:
+        elements, top = self.terms_from_bytes(data, shape), min(self.width, _WORD_BYTES)
+        if data and (
+            np.ndarray(elements.size, f"<u{top}", data, self.width - top, (self.width,)).max()
+            >= self.modulus >> 8 * (self.width - top)
+        ):
+            return self.array(as_integers(elements))
+        return elements
+
+
+class _NarrowField(_CompiledField):
     """The modulus is 2**31 − 1. The extension field is that of polynomials modulo x⁴ − 4x² + 5."""
 
     narrow, degree = True, 4
 
-    def _reduced(self, integers: Any) -> Array:
-        values = np.asarray(integers)
-        if values.dtype != np.int64:
-            values = (super()._reduced(values) if values.dtype == object else values).astype(np.int64)
-        return np.asarray(values % self.modulus)
-
-    def _folded(self, values: Array) -> Array:
-        """As `_reduced`, for words between ±modulus². Shifts find the quotient faster than a division does."""
-        if values.size < 512:
-            return np.asarray(values % self.modulus)
-        quotients: Array = values >> 31
-        quotients += values
-        quotients += values >= 0
-        quotients >>= 31
-        quotients += values
-        quotients &= self.modulus
-        return quotients
-
-    def multiply(self, left: Array, right: Array) -> Array:
-        return self._folded(left * right)
-
-    def combine(self, terms: WeightedTerms, constant: int = 0) -> Array:
-        total, bound = np.empty(_shape_of(terms), np.int64), 1
-        total.fill(constant % self.modulus)
-        for weight, values in terms:
-            weight = self.signed(weight)
-            if (bound := bound + abs(weight)) >> 31:
-                total, bound = self._folded(total), 1 + abs(weight)
-            if weight == -1:
-                total -= values
-            else:
-                total += values if weight == 1 else values * weight
-        return self._folded(total)
+    def _from_words(self, words: Array) -> Array:
+        return np.asarray(words % self.modulus).astype("<u4").view(_bytes_type(self.width))
 
     def extended_product(self, left: Sequence[int], right: Sequence[int]) -> list[int]:
         (a, b, c, d), (e, f, g, h) = left, right
@@ -211,173 +296,18 @@ class _NarrowField(Field):
         third, second = a * h + b * g + c * f + d * e + 4 * fifth, a * g + b * f + c * e + 4 * fourth - 5 * sixth
         return [a * e - 5 * fourth, a * f + b * e - 5 * fifth, second, third]
 
-    def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
-        totals = np.zeros((len(lines), self.degree), np.int64)
-        for start in range(0, len(lines[0]), _NARROW_TERMS):
-            part = np.array([line[start : start + _NARROW_TERMS] for line in lines], np.float64)
-            # Each coordinate of a coefficient is four bytes, whose products with elements add up exactly.
-            octets = np.frombuffer(draw(4 * self.degree * part.shape[1]), np.uint8).astype(np.float64)
-            products = (part @ octets.reshape(-1, 4 * self.degree)).astype(np.int64) % self.modulus
-            totals += products.reshape(len(lines), self.degree, 4) @ _BYTE_PLACES % self.modulus
-        sums: list[list[int]] = totals.tolist()
-        return sums
-
-    def matmul(self, left: Array, right: Array) -> Array:
-        if left.ndim < 2 or right.ndim < 2:
-            return self._with_vectors(left, right)
-        if left.shape[-1] != right.shape[-2]:
-            raise ValueError("the matrices do not fit each other")
-
-        def halves(matrices: Array) -> Array:
-            return matrices.astype("<u4", order="C").view("<u2").astype(np.float64)
-
-        def products(span: slice) -> Array:
-            rows, columns = halves(left[..., span].swapaxes(-1, -2)), halves(right[..., span, :])
-            return (rows.swapaxes(-1, -2) @ columns).astype(np.int64)
-
-        total = products(slice(_NARROW_TERMS))
-        for start in range(_NARROW_TERMS, left.shape[-1], _NARROW_TERMS):
-            total += products(slice(start, start + _NARROW_TERMS))
-        total = self._folded(total)
-        low, high = total[..., ::2, :], total[..., 1::2, :]
-        # 2**32 is 2 in this field.
-        return self._folded(low[..., ::2] + ((low[..., 1::2] + high[..., ::2]) << 16) + 2 * high[..., 1::2])
-
     def random(self, shape: Shape, draw: RandomBytes = os.urandom) -> Array:
-        words: Array = np.frombuffer(draw(4 * math.prod(shape)), "<u4").astype(np.int64)
-        words >>= 32 - self.bits
-        if count := np.count_nonzero(beyond := words == self.modulus):
-            words[beyond] = self.random((int(count),), draw)
-        return words.reshape(shape)
-
-    def to_bytes(self, elements: Array) -> bytes:
-        return elements.astype("<u4").tobytes()
-
-    def _read(self, data: bytes) -> Array:
-        words = np.frombuffer(data, "<u4")
-        return self._reduced(words) if np.count_nonzero(words >= self.modulus) else words.astype(np.int64)
-
-
-class _WideField(Field):
-    """The modulus lies just below a power of two."""
-
-    def array(self, integers: Any) -> Array:
-        kind = integers.dtype.kind if isinstance(integers, np.ndarray) else "O"
-        if kind != "i" or integers.size < _FEWEST_AS_BYTES:
-            return integers if kind == "V" else super().array(integers)
-        # The modulus's lowest 64 bits are nearly all ones, so a negative word can be added to them with no borrow.
-        words, modulus = integers.astype("<i8", order="C").reshape(-1, 1), self.modulus.to_bytes(self.width, "little")
-        limbs = np.frombuffer(modulus, "<u4") * (words < 0)
-        limbs[:, :2] = (words.view("<u8") + limbs[:, :2].copy().view("<u8")).view("<u4")
-        return self._elements(limbs.view("<u2"), integers.shape)
-
-    def _as_bytes(self, elements: Array) -> Array:
-        if elements.dtype.kind == "V":
-            return elements
-        return np.frombuffer(write_integers(elements, self.width), _bytes_type(self.width)).reshape(elements.shape)
-
-    def _digits(self, elements: Array, shape: Shape) -> Digits:
-        if elements.dtype.kind != "V":
-            elements = self._as_bytes(elements)
-        flat = (elements if elements.shape == shape else np.broadcast_to(elements, shape)).ravel()
-        return np.ndarray((flat.size, flat.itemsize // 2), "<u2", flat)
-
-    @staticmethod
-    def _elements(rows: Digits, shape: Shape) -> Array:
-        return np.ndarray(shape, _bytes_type(2 * rows.shape[1]), rows.ravel())
-
-    def concatenate(self, parts: Sequence[Array], axis: int = 0) -> Array:
-        if sum(each.size for each in parts) < _FEWEST_AS_BYTES:
-            return super().concatenate(parts, axis)
-        return np.concatenate([self._as_bytes(each) for each in parts], axis)
-
-    def combine(self, terms: WeightedTerms, constant: int = 0) -> Array:
-        shape = _shape_of(terms)
-        if math.prod(shape) < _FEWEST_AS_BYTES:
-            return super().combine(terms, constant)
-        rows = [(self.signed(weight), self._digits(elements, shape)) for weight, elements in terms]
-        return self._elements(digits.combine(self.modulus, rows, constant), shape)
-
-    def multiply(self, left: Array, right: Array) -> Array:
-        shape = _shape_of([(1, left), (1, right)])
-        left, right = (left, right) if left.size <= right.size else (right, left)
-        if left.size == 1:
-            return self.combine([(self.integers(left).item(), right)]).reshape(shape)
-        if math.prod(shape) < 2 * _FEWEST_AS_BYTES or self.bits > digits.LONGEST_FACTOR_BITS:
-            return super().multiply(left, right)
-        products = digits.multiply(self.modulus, self._digits(left, shape), self._digits(right, shape))
-        return self._elements(products, shape)
-
-    def matmul(self, left: Array, right: Array) -> Array:
-        if left.ndim < 2 or right.ndim < 2:
-            return self._with_vectors(left, right)
-        (height, inner), width = left.shape[-2:], right.shape[-1]
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        if math.prod(batch) * height * inner * width < 6 * _FEWEST_AS_BYTES or inner != right.shape[-2]:
-            return super().matmul(left, right)
-        if not batch and min(height, width) == 1 and inner >= _LONG_INNER:
-            lines, single = (left, right) if width == 1 else (right.T, left)
-            totals = digits.inner_products(
-                [self._digits(line, (inner,)) for line in lines], self._digits(single, single.shape)
-            )
-            return self.array(totals).reshape(height, width)
-        if inner > digits.LONGEST_INNER:
-            spans = [slice(at, at + digits.LONGEST_INNER) for at in range(0, inner, digits.LONGEST_INNER)]
-            return self.combine([(1, self.matmul(left[..., span], right[..., span, :])) for span in spans])
-        rows = self._digits(left, (*batch, height, inner)).reshape(math.prod(batch), height, inner, -1)
-        columns = self._digits(right, (*batch, inner, width)).reshape(len(rows), inner, width, -1)
-        return self._elements(digits.matrix_products(self.modulus, rows, columns), (*batch, height, width))
-
-    def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
-        if (size := len(lines[0])) < _FEWEST_AS_BYTES:
-            return super().random_sums(lines, draw)
-        coefficients = np.frombuffer(draw(_COEFFICIENT_BITS // 8 * size), "<u2").reshape(size, -1)
-        return [[each] for each in digits.inner_products([self._digits(line, (size,)) for line in lines], coefficients)]
-
-    def add_along(self, how: Callable[..., Any], elements: Array, axis: int) -> Array:
-        if elements.dtype.kind != "V" or elements.size < _FEWEST_AS_BYTES:
-            return super().add_along(how, elements, axis)
-        limbs = self._digits(elements, elements.shape).view("<u4").reshape(*elements.shape, -1)
-        sums = how(limbs.astype(np.int64), axis=axis % elements.ndim)
-        return self._elements(digits.from_limb_sums(self.modulus, sums.reshape(-1, sums.shape[-1])), sums.shape[:-1])
-
-    def shifted(self, elements: Array, drop: int) -> Array:
-        if elements.dtype.kind != "V":
-            return super().shifted(elements, drop)
-        return self._elements(digits.shifted(self._digits(elements, elements.shape), drop), elements.shape)
-
-    def random(self, shape: Shape, draw: RandomBytes = os.urandom) -> Array:
-        """Uniform below the power of two, which is within 2**-120 of uniform below the modulus."""
-        return self._random(self.bits, self.width // 2, shape, draw)
-
-    def random_below(self, bits: int, shape: Shape, draw: RandomBytes) -> Array:
-        return self._random(bits, -(-bits // 16), shape, draw)
-
-    def _random(self, bits: int, length: int, shape: Shape, draw: RandomBytes) -> Array:
-        size = math.prod(shape)
-        if size < _FEWEST_AS_BYTES:
-            return random_bits(bits, shape, draw)
-        rows = np.frombuffer(bytearray(draw(2 * length * size)), "<u2").reshape(size, length)
-        whole, part = divmod(bits, 16)
-        for at in range(whole, length):
-            rows[:, at] &= (1 << part) - 1 if at == whole else 0
-        return self._elements(rows, shape)
-
-    def to_bytes(self, elements: Array) -> bytes:
-        return self._as_bytes(elements).tobytes()
-
-    def _read(self, data: bytes) -> Array:
-        if len(data) < _FEWEST_AS_BYTES * self.width:
-            return super()._read(data)
-        elements = np.frombuffer(data, _bytes_type(self.width))
-        highest = np.ndarray(len(elements), "<u8", data, self.width - 8, (self.width,))
-        if highest.max() >= self.modulus >> 8 * self.width - 64:
-            return self.combine([(1, elements)])
-        return elements
+        """Words below twice the modulus. The two others are drawn again."""
+        words = np.frombuffer(draw(self.width * math.prod(shape)), "<u4")
+        if words.size and words[words.argmax()] >= 2 * self.modulus:
+            words, beyond = words.copy(), np.flatnonzero(words >= 2 * self.modulus)
+            words[beyond] = self.random(beyond.shape, draw).view("<u4")
+        return words.view(_bytes_type(self.width)).reshape(shape)
 
 
 NARROW: Field = _NarrowField(2**31 - 1)
-FIELDS = (NARROW, *map(_WideField, (2**127 - 1, 2**221 - 3, 2**255 - 19, 2**383 - 187, 2**521 - 1, 2**1279 - 1)))
+_WIDE_MODULI = (2**127 - 1, 2**221 - 3, 2**255 - 19, 2**383 - 187, 2**521 - 1, 2**1279 - 1)
+FIELDS = (NARROW, *map(_CompiledField, _WIDE_MODULI))
 
 
 def field_with(bits: int) -> Field:

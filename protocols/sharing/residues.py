@@ -1,4 +1,4 @@
-"""Products of large integers through their remainders by many small primes: a residue number system.
+"""Products of large matrices through their remainders by many small primes: a residue number system.
 
 Long multiplication takes the square of the number of digits. Modulo primes of about 22 bits, it takes one product of
 floats for each prime, and a sum of such products is still exact. The Chinese remainder theorem then gives the whole
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from protocols.arrays import Array, Floats
 
 _PRIME_BITS = 23
 _OFFSET = 1 << 45  # above any sum of remainders times digits, so that no limb is negative
+_NUMBERS_AT_ONCE = 1 << 15  # so that the work stays in the processor's cache
+_FEWEST_ROWS = 16
+LONGEST_INNER = (1 << 11) - 1
 
 
 class ResidueSystem:
@@ -66,9 +70,24 @@ class ResidueSystem:
         return limbs
 
 
-def residue_system(modulus: int, limbs: int, terms: int) -> ResidueSystem:
-    """In which a sum of so many products stays below 2**52."""
-    return _system(modulus, limbs, min((54 - terms.bit_length()) // 2, _PRIME_BITS))
-
-
 _system = functools.cache(ResidueSystem)
+
+
+def pays(height: int, inner: int, width: int, element_bytes: int) -> bool:
+    """Whether the products saved outweigh the conversions of both factors and of the result."""
+    return height * inner * width * element_bytes > 360 * (inner * (height + width) + 2 * height * width)
+
+
+def inner_products(modulus: int, left: Array, right: Array) -> Iterator[Array]:
+    """Of the rows of two stacks of matrices of elements. Gives the `limbs` of the results in order, in pieces."""
+    (count, height, inner), width = left.shape, right.shape[1]
+    left, right = (each.ravel().view("<u2").reshape(*each.shape, -1) for each in (left, right))
+    # A sum of so many products of remainders must stay below 2**52.
+    system = _system(modulus, left.shape[-1] // 2, min((54 - inner.bit_length()) // 2, _PRIME_BITS))
+    rows_at_once = max(_NUMBERS_AT_ONCE // (system.size * max(inner, width)), _FEWEST_ROWS)
+    at_once = max(rows_at_once // max(height, width), 1)
+    for first in range(0, count, at_once):
+        columns = system.remainders(right[first : first + at_once], scaled=True).swapaxes(-1, -2)
+        for top in range(0, height, rows_at_once):
+            rows = system.remainders(left[first : first + at_once, top : top + rows_at_once], scaled=False)
+            yield system.limbs(rows @ columns)

@@ -19,7 +19,7 @@ from protocols.sharing.field import Field, RandomBytes
 def split(field: Field, secrets: Array, degree: int, parties: int, draw: RandomBytes = os.urandom) -> list[Array]:
     """One array of elements for each party. Any `degree` of them are independent of the secrets."""
     # A random polynomial has random forward differences, and those give each next value by additions alone.
-    differences = [field.concatenate([field.array(secrets).reshape(-1)])]
+    differences = [field.array(secrets).reshape(-1)]
     differences += [field.random((secrets.size,), draw) for _ in range(degree)]
     shares = []
     for _ in range(parties):

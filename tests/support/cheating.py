@@ -23,6 +23,7 @@ from protocols.mpc.verification import DIGEST_BYTES, Seal
 from protocols.mpc.weights import lagrange
 from protocols.runtime import conduct
 from protocols.sharing import shamir
+from protocols.sharing.field import as_integers
 from tests.support.memory import JobWire, Wire
 
 WAYS = ("to all", "to one", "in transit", "cut short")
@@ -78,7 +79,7 @@ class _Watched:
         return payloads
 
     def opened(self, label, values):
-        self.openings.append(Opening(label, values, self.run.steps.get((self.position, lane.get()), 0)))
+        self.openings.append(Opening(label, as_integers(values), self.run.steps.get((self.position, lane.get()), 0)))
 
 
 class _Wire(_Watched, Wire):

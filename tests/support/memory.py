@@ -26,6 +26,7 @@ from protocols.runtime.ballots import Ballots
 from protocols.runtime.conduct import conduct
 from protocols.runtime.site_job import SiteJob
 from protocols.sharing import shamir
+from protocols.sharing.field import as_integers
 from smpc.demo_data import LIFE_TABLE
 
 
@@ -42,7 +43,7 @@ class Wire:
         return [await self.post[sender, self.position, step].get() for sender in senders]
 
     def opened(self, label, values):
-        self.openings.append((label, values))
+        self.openings.append((label, as_integers(values)))
 
 
 def compute(function, *arrays, parties=3, threshold=1, wire=Wire):

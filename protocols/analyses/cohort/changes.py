@@ -159,7 +159,7 @@ class Changes(Part):
     @site_step
     def store(self, site: Site, question: str, masked: Integers) -> Shares:
         if site.name in site.chosen_sites:
-            share = NARROW.array(masked * (site.name == site.chosen_sites[0]) - self._pads)
+            share = (masked * (site.name == site.chosen_sites[0]) - self._pads) % NARROW.modulus
             kept = _Kept(
                 self._spellings(),
                 [each.tobytes() for each in self._fingerprints(site, question)],

@@ -205,8 +205,7 @@ def test_what_is_decrypted_is_all_mask_and_the_shares_are_uniform(holders):
     assert label == "masked"
     assert stats.kstest((opened / 2**63).astype(float), stats.irwinhall(3).cdf).pvalue > 1e-6
     assert (
-        stats.kstest(NARROW.from_bytes(shares[0][0].to_vector().content, (400,)) / NARROW.modulus, "uniform").pvalue
-        > 1e-6
+        stats.kstest(np.frombuffer(shares[0][0].to_vector().content, "<u4") / NARROW.modulus, "uniform").pvalue > 1e-6
     )
 
 

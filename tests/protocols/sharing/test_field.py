@@ -1,10 +1,13 @@
-"""Arithmetic on words and on digits against Python's integers, above all where carries run far."""
+"""Arithmetic in machine code against Python's integers, above all where carries run far."""
 
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
+from protocols.mpc.shared import Shared
 from protocols.sharing.field import FIELDS, NARROW
 
 each_field = pytest.mark.parametrize("field", FIELDS, ids=lambda field: field.bits)
@@ -48,6 +51,10 @@ def test_weighted_sums_and_products(field, size):
         ((150, 2), (2, 40)),
         ((30, 12, 12), (30, 12, 12)),
         ((2, 40, 48), (48, 48)),
+        ((2, 60, 70), (70, 64)),
+        ((0, 3), (3, 2)),
+        ((2, 0), (0, 2)),
+        ((0, 2, 3), (3, 2)),
     ],
 )
 def test_matrix_products(field, left, right):
@@ -56,10 +63,10 @@ def test_matrix_products(field, left, right):
 
 
 @each_field
-@pytest.mark.parametrize("inner", [255, 256, 1023, 2047])
+@pytest.mark.parametrize("inner", [255, 256, 1023, 2047, 2048])
 def test_remainders_of_the_longest_sums_stay_exact(field, inner):
     """Equal terms add up with no cancelling, and some of these numbers have a remainder near half of each prime."""
-    (a, x), (b, y) = sample(field, 6, 24, 1), sample(field, 7, 1, 24)
+    (a, x), (b, y) = sample(field, 6, 32, 1), sample(field, 7, 1, 32)
     assert_same(field, field.matmul(x.repeat(inner, 1), y.repeat(inner, 0)), inner * a * b)
 
 
@@ -74,11 +81,43 @@ def test_random_sums_use_the_same_long_coefficients_for_each_line(field, size):
     assert sum(int(each % p).bit_length() for each in coefficient) > 110 or not size
 
 
-def test_long_narrow_arrays_are_reduced_rightly_beside_every_multiple_of_the_modulus():
-    p = NARROW.modulus
-    quotients = [0, 1, 2, 2**30, p - 2, p - 1, *np.random.default_rng(0).integers(0, p, 60).tolist()]
-    words = np.array([sign * each * p + rest for each in quotients for sign in (1, -1) for rest in (-2, -1, 0, 1, 2)])
-    assert NARROW._folded(words).tolist() == [each % p for each in words.tolist()]
+@each_field
+def test_terms_may_be_any_bytes(field):
+    top, p = 2 ** (8 * field.width) - 1, field.modulus
+    x = field.terms_from_bytes(b"\xff" * field.width * 2, (2,))
+    for weight in (1, -1, p // 2, -(p // 2), 2**64 - 1, -(2**64)):
+        assert_same(field, field.combine([(weight, x)] * 300, -1), np.full(2, 300 * weight * top - 1, object))
+
+
+def test_arrays_that_do_not_fit_never_reach_machine_code():
+    field, (_, x), (_, other) = FIELDS[2], sample(FIELDS[2], 1, 2, 3), sample(FIELDS[1], 1, 2, 3)
+    for wrong in (
+        lambda: field.combine([(1, x), (1, other)]),
+        lambda: field.combine([(1, x), (1, x.T)]),
+        lambda: field.combine([(1, np.zeros(3, object))]),
+        lambda: field.multiply(other, x),
+        lambda: field.multiply(x, other),
+        lambda: field.matmul(x, x),
+        lambda: field.running_sums(other, 0),
+        lambda: field.shifted(other, 1),
+        lambda: field.random_below(100, (5,), lambda _: bytes(60)),
+    ):
+        with pytest.raises(ValueError, match=r"fit|outside|broadcast"):
+            wrong()
+
+
+def test_an_analyst_rebuilds_a_result_without_the_compiler():
+    program = """
+import sys
+import smpc.cli, protocols.runtime.analyst
+from protocols.mpc.shared import Shared, rebuild
+from protocols.sharing.field import FIELDS
+for field in FIELDS:
+    vectors = [Shared.public(field, [-5 + 3 * at]).to_vector() for at in (1, 2, 3)]
+    assert rebuild([Shared.from_vector(each) for each in vectors], 1).tolist() == [-5]
+assert "llvmlite" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_the_narrow_field_extends_to_a_field():
@@ -106,8 +145,13 @@ def test_machine_words_become_elements(field):
 @each_field
 def test_sums_along_an_axis(field):
     integers, elements = sample(field, 5, 40, 30)
-    for how, axis in [(np.sum, 0), (np.sum, -1), (np.cumsum, 1)]:
-        assert_same(field, field.add_along(how, elements.T, axis), how(integers.T, axis=axis))
+    shared, starts = Shared(field, elements).T, np.array([0, 3, 3, 9, 4, 29])
+    for axis in (0, -1):
+        assert_same(field, shared.sum(axis)._shares, integers.T.sum(axis))
+        assert_same(field, shared.cumsum(axis)._shares, integers.T.cumsum(axis))
+        assert_same(field, shared.sums_from(starts, axis)._shares, np.add.reduceat(integers.T, starts, axis))
+    assert_same(field, shared[:0].sum(0)._shares, np.zeros(40, object))
+    assert_same(field, shared[0].sum(0)._shares, integers[:, 0].sum())
 
 
 @each_field

@@ -28,9 +28,9 @@ def test_mpyc_recombines_any_enough_shares(field, committee, values):
     threshold, parties = committee
     shares = shamir.split(field, field.array(values), threshold, parties)
     shares = [field.from_bytes(field.to_bytes(share), share.shape) for share in shares]
-    last = [(point, share.tolist()) for point, share in enumerate(shares, 1)][-threshold - 1 :]
-    assert field.signed(field.array(thresha.recombine(finfields.GF(field.modulus), last))).tolist() == values
-    assert field.signed(shamir.recombine(field, shares, threshold)).tolist() == values
+    last = [(point, field.integers(share).tolist()) for point, share in enumerate(shares, 1)][-threshold - 1 :]
+    assert [field.signed(each) for each in thresha.recombine(finfields.GF(field.modulus), last)] == values
+    assert field.signed(field.integers(shamir.recombine(field, shares, threshold))).tolist() == values
 
 
 @given(st.sampled_from(FIELDS), committees, st.data())
@@ -38,7 +38,7 @@ def test_one_wrong_share_is_noticed(field, committee, data):
     threshold, parties = committee
     shares = shamir.split(field, field.array([7, 8]), threshold, parties)
     wrong = data.draw(st.integers(0, parties - 1))
-    shares[wrong] = field.array(shares[wrong] + [0, 1])
+    shares[wrong] = field.array(field.integers(shares[wrong]) + np.array([0, 1]))
     with pytest.raises(ProtocolError, match="inconsistent"):
         shamir.recombine(field, shares, threshold)
 
@@ -81,9 +81,9 @@ def test_pooled_variance_survives_any_shift(seed, shift, spread):
     assert squares == pytest.approx(float(sum((value - mean) ** 2 for value in exact)), rel=1e-12)
 
 
-def test_a_narrow_mask_that_would_equal_the_modulus_is_drawn_again():
-    draws = iter([bytes([2, 0, 0, 0]) + b"\xff" * 4, b"\xff" * 4, bytes([14, 0, 0, 0])])
-    assert NARROW.random((2,), lambda _: next(draws)).tolist() == [1, 7]
+def test_a_narrow_mask_that_would_be_biased_is_drawn_again():
+    draws = iter([bytes([2, 0, 0, 0]) + b"\xff" * 4, b"\xfe" + b"\xff" * 3, bytes([14, 0, 0, 0])])
+    assert NARROW.integers(NARROW.random((2,), lambda _: next(draws))).tolist() == [2, 14]
 
 
 @pytest.mark.parametrize("field", FIELDS, ids=lambda field: field.bits)
