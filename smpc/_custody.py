@@ -28,7 +28,7 @@ class AnalystStanding(NamedTuple):
 def standings(custody: Custody) -> Iterator[AnalystStanding]:
     manifest = custody.definition.manifest
     policy = site_policy(manifest.policy, custody.config.policy)
-    budgets = BudgetUse(policy.request_budget, policy.refusal_budget, policy.suppression_budget)
+    budgets = BudgetUse.allowed_by(policy)
     for name in (card.name for card in manifest.analysts):
         rules = sum(grant.analysts is None or name in grant.analysts for grant in custody.config.allow)
         access = "revoked" if custody.is_revoked(name) else "allowed" if rules else "no rule"
@@ -54,7 +54,7 @@ def reinstate_analyst(custody: Custody, analyst: str) -> str:
     spent = custody.reinstate(analyst)
     return (
         f"Reinstated {analyst}, who had made {spent.requests} requests: "
-        f"{spent.refusals} refused, and {spent.suppressions} with hidden values or noise."
+        f"{spent.refusals} refused, {spent.suppressions} with hidden values, and {spent.approximations} approximate."
     )
 
 

@@ -138,6 +138,6 @@ def _rules(analysis: Analysis[Any], manifest: Manifest, sites: int) -> Iterator[
             yield "Results with and without a site reveal it, so that needs the site's allow_site_comparison."
     yield (
         f"You may make {policy.request_budget:,} requests, with {policy.refusal_budget:,} refusals and "
-        f"{policy.suppression_budget:,} that have hidden values or noise, until the custodians renew your budgets. "
-        "A repeat costs nothing."
+        f"{policy.suppression_budget:,} that have hidden values, until the custodians renew your budgets. "
+        "After as many approximate answers, only approved requests are exact. A repeat costs nothing."
     )

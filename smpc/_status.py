@@ -17,7 +17,12 @@ from protocols.errors import SmpcError, Unavailable
 from smpc._printable import columns, printable
 
 _Answer = TypeVar("_Answer")
-_BUDGETS = {"requests": "requests", "refusals": "refusals", "suppressions": "results with hidden values or noise"}
+_BUDGETS = {
+    "requests": "requests",
+    "refusals": "refusals",
+    "suppressions": "results with hidden values",
+    "approximations": "approximate results",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Status:
     obstacle: str | None
     """Why an analysis of all sites cannot run, if it cannot."""
     budgets: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
-    """By site, the `requests`, `refusals` and `suppressions` that this analyst has left."""
+    """By site, the `requests`, `refusals`, `suppressions` and `approximations` that this analyst has left."""
     proposals: list[ListedProposal] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:

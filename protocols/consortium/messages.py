@@ -15,10 +15,12 @@ from protocols.document import Document, MemberName
 JOB_PATTERN = r"^[0-9a-f]{32}$"
 JobId = Annotated[str, Field(pattern=JOB_PATTERN)]
 State = Literal["ready", "paused", "reloading", "faulty", "disk full", "needs recovery", "switching", "stopping"]
-Outcome = Literal["answered", "repeated", "suppressed", "refused", "declined", "interrupted", "unfinished", "failed"]
+Outcome = Literal[
+    "answered", "repeated", "approximate", "suppressed", "refused", "declined", "interrupted", "unfinished", "failed"
+]
 Decision = Literal["waiting", "approved", "access only", "outdated", "denied"]
-BudgetsLeft = tuple[int, int, int]
-"""Requests, refusals, and results with hidden values."""
+BudgetsLeft = tuple[int, int, int, int]
+"""Requests, refusals, results with hidden values, and approximate results."""
 Problem = dict[str, Any]
 _SHORT = 200
 _Short = Annotated[str, Field(max_length=_SHORT)]
@@ -140,7 +142,7 @@ class SiteMemo(Message):
     """The length of its audit log, which orders the memos."""
     synced: tuple[int, bytes]
     """The number and hash of an entry that no loss of power can take back."""
-    spent: dict[MemberName, tuple[int, int, int]]
+    spent: dict[MemberName, tuple[int, int, int, int]]
     revoked: tuple[MemberName, ...]
     paused: bool
     history: HistoryTally

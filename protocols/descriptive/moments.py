@@ -15,20 +15,22 @@ from protocols.descriptive.guarded_sums import Findings, GuardedSums, Screening,
 from protocols.descriptive.noisy_counts import CountTable, NoisyTally, states_of
 from protocols.descriptive.power_sums import MISSING, ONES, PRESENT, ZEROS, PowerSums
 from protocols.descriptive.significance import Sample
+from protocols.descriptive.spread import SiteSpread, held_by_one
 from protocols.descriptive.weighted_moments import design_effect, read_moments, weighted_moments
 from protocols.disclosure.concentration import Concentration, not_one
-from protocols.disclosure.groups import too_few_people, too_few_values
+from protocols.disclosure.groups import capped, too_few_people, too_few_values
 from protocols.disclosure.history.claims import Claim, mean_and_spread
+from protocols.disclosure.history.selection import Selector, compounded
 from protocols.disclosure.sizes import mostly_one_person
 from protocols.disclosure.suppression import Pattern, hide_in_line, one_way_claims
 from protocols.errors import Refused
 from protocols.formula.factors import Quantity, Split
-from protocols.job.analysis import Release, Released, Shares
+from protocols.job.analysis import Release, Released, Shares, site_step
 from protocols.job.noise import Noise
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Group, Partition
 from protocols.job.site import Site
-from protocols.mpc.shared import Shared
+from protocols.mpc.shared import Shared, concatenate
 from protocols.sharing import exact, moments
 from protocols.sharing.encoding import Contribution, counts
 
@@ -71,6 +73,11 @@ class Moments(SumSet):
         self._measured = [plan.partition(Partition(each, self._by)) for each in populations]
         self._is_number = np.array([[variable.measured] for variable in variables])
         self._concentration = Concentration(plan)
+        compound = bool(compounded(Selector().read(Group(everyone)))) or any(
+            len(each.variables) > 1 for each in self._by
+        )
+        self._tieable = np.array([each.measured and (compound or len(each.variables) > 1) for each in variables])
+        """The variables that an analyst could make the same for all of a group but one. See `spread`."""
         names = [f"The {'test' if whole else 'summary'} of {each.label}" for each in variables]
         super().__init__(survey, list(zip(names, populations, strict=True)), optional or lenient)
 
@@ -88,6 +95,9 @@ class Moments(SumSet):
             doubts = self._concentration.declare_each(
                 sums.squares[None], sums.largest**2, lambda: sums.by_person[1:, 1], floors
             )
+        if tieable := list(itertools.compress(self.variables, self._tieable)):
+            self._spread = SiteSpread(site.rows, people.mask(self._candidates), tieable, self._groups)
+            doubts[self.key("uneven")] = capped(self._spread.doubtful(site.policy), 1)
         return {
             **self.sizes.declare(site, headcounts),
             **doubts,
@@ -107,16 +117,25 @@ class Moments(SumSet):
         return np.stack([shown] * (1 + self.plan.codebook.several_rows))
 
     def suspects(self, pooled: Pooled, small: Bools) -> list[Shared]:
-        missing = self.sizes.of(pooled)[:, :, MISSING]
+        missing, watched = self.sizes.of(pooled)[:, :, MISSING], self._watched(small)
+        doubts = self._concentration.doubts(pooled, watched)
+        if self._tieable.any():
+            doubts = concatenate([doubts, pooled[self.key("uneven")][watched[0, self._tieable]][None]], axis=1)
         return [
-            self._concentration.doubts(pooled, self._watched(small)),
+            doubts,
             *(missing[:, at][:, each] for at, each in enumerate(small[:, MISSING])),
         ]
+
+    @site_step
+    def spreads(self, site: Site, among: Bools) -> Shares:
+        return self._spread.share(among[self._tieable])
 
     async def judge(self, party: Party, pooled: Pooled, screening: Screening) -> Verdicts:
         small, too_few, (doubted, *any_missing) = screening.small, screening.too_few[:, None], screening.occupied
         watched = self._watched(small) & ~too_few & doubted
-        dominated = (await self._concentration.compare(party, not_one(party.policy), watched)).any(axis=0)
+        dominated = np.asarray((await self._concentration.compare(party, not_one(party.policy), watched)).any(axis=0))
+        if party.policy.max_dominance < 1 and (among := watched[0] & self._tieable[:, None]).any():
+            dominated[among] |= await held_by_one(party, await party.sum(self.spreads, among=among))
         suspect = small[:, :MISSING].any(axis=1)
         doubtful = suspect & ~screening.empty_groups if self._by else suspect
         hiding = screening.hiding or (self._lenient and not self._by)
@@ -255,7 +274,7 @@ def _refusal(policy: Policy, variables: Sequence[Quantity]) -> Refused:
     """Flags are named together: which of them has a few people and which has none is not known."""
     if name := next((each.label for each in variables if each.measured), None):
         return Refused(
-            f"One person holds over {policy.max_dominance:.0%} of the sum of {name} or of its squares "
+            f"One person holds over {policy.max_dominance:.0%} of the sum of {name}, its squares or its spread "
             "(max_dominance). Exclude extreme values with `where`, or count bands with `table`.",
             rule="max_dominance",
         )

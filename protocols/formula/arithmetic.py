@@ -18,7 +18,6 @@ import numpy as np
 from protocols.formula import forms, ranges
 from protocols.formula.factors import Quantity
 from protocols.formula.operations import (
-    combined,
     derived,
     distinct,
     is_monotone,
@@ -90,8 +89,6 @@ def _sum(
     total = derived(chain, compute, operands, linear=linear, form=form, range=span)
     parts = [part for each in operands for part in _ingredients(read, each)]
     signed = list(zip(["+", *(sign for sign, _ in chain.rest)], operands, strict=True))
-    if not linear and 1 < sum(each.constant is None for each in operands) < len(operands):
-        parts.append(_without_constants(total, signed))
     dates = sorted(sign for sign, each in signed if each.dated or each.calendar)
     only_dates = all(each.calendar or each.constant is not None for each in operands)
     return dataclasses.replace(
@@ -103,12 +100,6 @@ def _sum(
         calendar=dates == ["+"] and only_dates,
         unit="days" if dates == ["+", "-"] else shared_unit(operands),
     )
-
-
-def _without_constants(total: Quantity, signed: Sequence[tuple[str, Quantity]]) -> Quantity:
-    """The other parts of a sum could cancel for all but one person."""
-    shift = sum(each.constant * (1 if sign == "+" else -1) for sign, each in signed if each.constant is not None)
-    return combined(f"{total.label} less its constants", lambda values: values - shift, [total], linear=False)
 
 
 def _ingredients(read: ExpressionReader, quantity: Quantity) -> list[Quantity]:
@@ -195,14 +186,7 @@ def _raised_by_person(read: ExpressionReader, node: Node, base: Quantity, expone
     form = powers and forms.of_product(forms.of_power(base.form, -powers.reach), exponent.form)
     result = derived(node, _power, [base, exponent], linear=False, form=form, range=span)
     turns = base.folded_turns + exponent.turns if powers else np.inf
-    # As the argument of exp(), since the power is 1 wherever this is zero.
-    logarithm = combined(f"the logarithm of {result.label}", _size_of_power, [base, exponent], linear=False)
-    mixed = (*result.mixed, *[logarithm] * exponent.measured)
-    return dataclasses.replace(result, intricate=result.intricate or lowest < _LOWEST_POWER, turns=turns, mixed=mixed)
-
-
-def _size_of_power(base: Any, exponent: Any) -> Any:
-    return np.where(base == 0, 0, exponent * np.log(abs(base)))
+    return dataclasses.replace(result, intricate=result.intricate or lowest < _LOWEST_POWER, turns=turns)
 
 
 def exponential(read: ExpressionReader, call: Call) -> Quantity:

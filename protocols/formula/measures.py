@@ -15,7 +15,7 @@ from protocols.formula import ranges
 from protocols.formula.factors import Quantity, Split
 from protocols.formula.operations import distinct, is_monotone, sides_of
 from protocols.formula.reader import ExpressionReader
-from protocols.formula.syntax import Call, Chain, Name, Node, bare, names_in, rejection
+from protocols.formula.syntax import Chain, Name, Node, bare, rejection
 from protocols.formula.variables import Number
 from protocols.rows import Block, Rows
 
@@ -53,29 +53,8 @@ def summed(read: ExpressionReader, node: Node) -> Quantity:
         mixed=(
             *(each for each in quantity.mixed if not each.dated),
             *(_cell(quantity, each) for each in cells),
-            *_sides_within(read, node),
         ),
     )
-
-
-def _sides_within(read: ExpressionReader, node: Node) -> list[Quantity]:
-    """The sides of each kink or step that is combined with another variable, and so could cancel on all but one."""
-    operands = inner.operands if isinstance(inner := bare(node), Call | Chain) else []
-    varying = [each for each in operands if names_in(each) & read.codebook.variables.keys()]
-    if len(varying) == 1:
-        return _sides_within(read, varying[0])
-    if not varying or not isinstance(whole := read.factor(node), Quantity):
-        return []
-    if len(whole.variables) < 2 or whole.interval or whole.dated:
-        return []
-    if whole.stepped and whole.intricate:
-        raise rejection(
-            node,
-            "its steps cannot be checked. Round last, or give the rounded variable min and max in the codebook",
-        )
-    splits = distinct(split for family in whole.pieces for split, _ in family if split.logical)
-    sides = (dataclasses.replace(whole, label=each.label, splits=(each,)) for each in splits)
-    return [_cell(each, (level,)) for each in sides for level in (0, 1)]
 
 
 def _cell(quantity: Quantity, levels: tuple[int, ...]) -> Quantity:

@@ -38,8 +38,6 @@ def _stepped(node: Node, function: Callable[[Any], Any], argument: Quantity, ste
         return result
     return dataclasses.replace(
         _with_digits(result, argument),
-        # One far value could otherwise hide behind everyone else's being rounded to 1.
-        mixed=distinct([*result.mixed, *[argument] * (len(argument.variables) > 1 and not argument.linear)]),
         stepped=argument.variables,
         interval=argument.interval,
         exact=step % 1 == 0,

@@ -13,7 +13,7 @@ import numpy as np
 from protocols import limits, wire
 from protocols.arrays import Array, Bools
 from protocols.consortium.identity import Identity
-from protocols.consortium.messages import Answer, Instruction, Signed, Terms, Upload, Vector, Vote
+from protocols.consortium.messages import Answer, Instruction, Outcome, Signed, Terms, Upload, Vector, Vote
 from protocols.errors import DataError, ProtocolError, SmpcError
 from protocols.job.noise import Approximation
 from protocols.mpc.engine import Engine, Peers
@@ -119,6 +119,10 @@ class Party:
         self.approximation = Approximation()
         self.repeated = False
         """Whether the history found that the same request was answered on the same data."""
+        self.outcome: Outcome = "answered"
+        """What the history's verdicts cost the analyst, over all stages of the job."""
+        self.tests_history = True
+        """If not, a new answer is approximate whatever its sets."""
         self.recorded = False
         """Whether the people behind this job's sums have passed the guards and entered the sites' history."""
         self._identity, self._job, self._terms = identity, job, terms

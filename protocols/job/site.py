@@ -49,6 +49,8 @@ class Site:
     """Goes on to the job's analysis, or to the next stage that it needs."""
     approval: Callable[[], bool] | None = None
     """If the custodian has approved an exact answer: whether that still holds, asked while the history is locked."""
+    verdicts_left: bool = True
+    """Whether this analyst may still learn if a new answer could be exact. If not, it is approximate untested."""
     noise: Noise | None = None
     """Once the history has found that the answer must be approximate."""
     note: Any = None

@@ -17,10 +17,11 @@ from protocols.disclosure.concentration import Concentration, not_a_few, not_one
 from protocols.disclosure.groups import check_parameter_ratio, group_sizes, model_size, unsafe
 from protocols.disclosure.history.check import History
 from protocols.disclosure.history.claims import Claim, mean_and_spread
+from protocols.disclosure.history.selection import Selector, compounded
 from protocols.disclosure.leverage import Leverage
 from protocols.errors import DataError, Refused
 from protocols.formula.factors import Factor, Quantity, Split
-from protocols.formula.operations import combined, distinct, holds
+from protocols.formula.operations import combined, distinct, holds, is_monotone
 from protocols.formula.syntax import numbers_in
 from protocols.formula.terms import Column, Formula, Term
 from protocols.job.analysis import Part, Plan, Shares, site_step
@@ -146,6 +147,16 @@ class Model(Part):
         self.further_claims: list[Claim] = []
         """Of what an analysis works out after the fit."""
         self._rare_products = RareProducts(plan)
+
+    @functools.cached_property
+    def could_be_tied(self) -> bool:
+        """Whether an analyst could make it fit everyone exactly but a stranger, whose value its errors then give."""
+        response = self._response.factor
+        if not (isinstance(response, Quantity) and response.measured):
+            return False
+        if len(response.variables) > 1 and not (response.linear or is_monotone(response)):
+            return True
+        return bool(response.variables & compounded(Selector().read(Group(self.population))))
 
     @property
     def has_a_dial(self) -> bool:

@@ -38,9 +38,8 @@ async def conduct(
         release = await _release(party, analysis)
         await party.require_guards()
         await engine.verify()
-        # That values are hidden, or have noise, is a verdict that an analyst can make turn on one person.
-        withheld = release.suppressed or party.approximation.affected
-        outcome = "repeated" if party.repeated else "suppressed" if withheld else "answered"
+        # That values are hidden is a verdict that an analyst can make turn on one person.
+        outcome = "repeated" if party.repeated else "suppressed" if release.suppressed else party.outcome
     except BaseException as error:
         outcome = _outcome_of(error, party)
         raise

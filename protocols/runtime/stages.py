@@ -107,13 +107,14 @@ async def run_with_constants(party: Party, analysis: Analysis[Any]) -> Release:
         variance = max(variance, party.approximation.variance)
         repeated &= party.repeated
         party.start_afresh()
+        # A job is charged once, so it must not give a verdict for each of many constants.
+        party.tests_history = not variance
+    party.tests_history = True
     release = await analysis.at_parties(party)
     party.repeated &= repeated
     if not (known := analysis.request.known):
         return release
-    public = {**release.public, _KEY: (list(known.items()), variance)}
-    # A constant with noise counts against the budget as any approximate answer does.
-    return dataclasses.replace(release, public=public, suppressed=release.suppressed or variance > 0)
+    return dataclasses.replace(release, public={**release.public, _KEY: (list(known.items()), variance)})
 
 
 def with_constants(analysis: Analysis[Any], public: dict[str, Any]) -> tuple[Analysis[Any], float]:

@@ -190,7 +190,7 @@ def analysts(config: ConfigFile) -> None:
         [name, access, *(f"{used:,} of {budget:,}" for used, budget in zip(spent, budgets, strict=True))]
         for name, access, spent, budgets in standings(custody)
     ]
-    say(*columns([["Analyst", "Access", "Requests", "Refusals", "With hidden values"], *rows]))
+    say(*columns([["Analyst", "Access", "Requests", "Refusals", "With hidden values", "Approximate"], *rows]))
     if custody.paused:
         say("The site is paused.")
 

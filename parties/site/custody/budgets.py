@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from parties.audit import AuditLog
 from protocols import limits
-from protocols.consortium.messages import BudgetsLeft, Order, Outcome
+from protocols.consortium.messages import Order, Outcome
 from protocols.consortium.policy import Policy
 from protocols.errors import InvalidRequest, Refused, Unavailable
 
@@ -21,6 +21,7 @@ CREATE TABLE suppressed (analyst TEXT, request BLOB, PRIMARY KEY (analyst, reque
 """
 _LATER_TABLES = (
     "job_snapshots (job TEXT PRIMARY KEY, snapshot INTEGER)",
+    "approximated (analyst TEXT PRIMARY KEY, answers INTEGER)",
     "refused (analyst TEXT, request BLOB, snapshot INTEGER, PRIMARY KEY (analyst, request, snapshot))",
 )
 UNSETTLED = "unsettled"
@@ -34,6 +35,11 @@ class BudgetUse(NamedTuple):
     requests: int = 0
     refusals: int = 0
     suppressions: int = 0
+    approximations: int = 0
+
+    @classmethod
+    def allowed_by(cls, policy: Policy) -> BudgetUse:
+        return cls(policy.request_budget, policy.refusal_budget, policy.suppression_budget, policy.suppression_budget)
 
 
 class Budgets:
@@ -43,26 +49,28 @@ class Budgets:
         log.add_tables(_LATER_TABLES)
 
     def spent(self, analyst: str) -> BudgetUse:
-        query = "SELECT requests, refusals, suppressions FROM spent WHERE analyst = ?"
-        return BudgetUse(*self._db.execute(query, [analyst]).fetchone() or ())
+        return self.all_spent().get(analyst, BudgetUse())
 
-    def all_spent(self) -> dict[str, tuple[int, int, int]]:
-        return {row[0]: row[1:] for row in self._db.execute("SELECT * FROM spent")}
+    def all_spent(self) -> dict[str, BudgetUse]:
+        query = "SELECT spent.*, coalesce(answers, 0) FROM spent LEFT JOIN approximated USING (analyst)"
+        return {name: BudgetUse(*use) for name, *use in self._db.execute(query)}
 
-    def put_back(self, spent: Mapping[str, tuple[int, int, int]]) -> None:
-        self._db.executemany("REPLACE INTO spent VALUES (?, ?, ?, ?)", [(name, *use) for name, use in spent.items()])
+    def put_back(self, spent: Mapping[str, tuple[int, int, int, int]]) -> None:
+        for name, (*use, approximations) in spent.items():
+            self._db.execute("REPLACE INTO spent VALUES (?, ?, ?, ?)", [name, *use])
+            self._db.execute("REPLACE INTO approximated VALUES (?, ?)", [name, approximations])
 
-    def left(self, analyst: str, policy: Policy) -> BudgetsLeft:
-        used = self.spent(analyst)
-        return (
-            max(policy.request_budget - used.requests, 0),
-            max(policy.refusal_budget - used.refusals, 0),
-            max(policy.suppression_budget - used.suppressions, 0),
-        )
+    def left(self, analyst: str, policy: Policy) -> BudgetUse:
+        pairs = zip(BudgetUse.allowed_by(policy), self.spent(analyst), strict=True)
+        return BudgetUse(*(max(budget - used, 0) for budget, used in pairs))
+
+    def has_verdicts_left(self, analyst: str, policy: Policy) -> bool:
+        """Whether a new answer can still be exact. Each job under way may yet turn out approximate."""
+        return self.left(analyst, policy).approximations > list(self._running.values()).count(analyst)
 
     def require_left(self, analyst: str, policy: Policy, site: str, running: int = 0) -> None:
         spent = self.spent(analyst)
-        for rule, used in zip(("request_budget", "refusal_budget", "suppression_budget"), spent, strict=True):
+        for rule, used in zip(("request_budget", "refusal_budget", "suppression_budget"), spent, strict=False):
             budget = getattr(policy, rule)
             if used >= budget:
                 raise Refused(
@@ -111,6 +119,9 @@ class Budgets:
             if outcome in ("suppressed", "unfinished"):
                 new = self._db.execute("INSERT OR IGNORE INTO suppressed VALUES (?, ?)", [analyst, request]).rowcount
                 self._db.execute("UPDATE spent SET suppressions = suppressions + ? WHERE analyst = ?", [new, analyst])
+            if outcome == "approximate":
+                count = "INSERT INTO approximated VALUES (?, 1) ON CONFLICT DO UPDATE SET answers = answers + 1"
+                self._db.execute(count, [analyst])
             self._log.record("ended", job=job, analyst=analyst, outcome=outcome)
 
     def _refused_before(self, job: str, analyst: str, request: bytes) -> bool:
@@ -133,8 +144,6 @@ class Budgets:
         """Renews all of an analyst's budgets. Returns what had been spent."""
         with self._log.transaction():
             spent = self.spent(analyst)
-            self._db.execute(
-                "UPDATE spent SET requests = 0, refusals = 0, suppressions = 0 WHERE analyst = ?", [analyst]
-            )
+            self.put_back({analyst: BudgetUse()})
             self._log.record("reinstated", analyst=analyst, **spent._asdict())
         return spent

@@ -33,7 +33,7 @@ def sign_memo(custody: Custody, history: HistoryTally) -> Signed:
         site=custody.identity.name,
         entries=len(log),
         synced=log.synced,
-        spent=custody.budgets.all_spent(),
+        spent=dict(custody.budgets.all_spent()),
         revoked=tuple(name for (name,) in log.db.execute("SELECT analyst FROM revoked")),
         paused=custody.paused,
         history=history,

@@ -62,7 +62,7 @@ class Deposits:
         if (tally.reserved and tally is not self._tally) or self._verdicts() != self._charged:
             self.update(policy)
 
-    def _verdicts(self) -> dict[str, tuple[int, int]]:
+    def _verdicts(self) -> dict[str, tuple[int, ...]]:
         return {name: spent[1:] for name, spent in self._custody.budgets.all_spent().items()}
 
     def update(self, policy: Signed) -> None:

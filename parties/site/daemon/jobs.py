@@ -194,6 +194,7 @@ class SiteJobs:
         if (variables := self._require_permission(site, snapshot)) is not None:
             site.confine(variables)
         site.approval = approval_of(site, self._custody, snapshot)
+        site.verdicts_left = self._custody.budgets.has_verdicts_left(site.order.analyst, policy)
         details = {
             "included": self._name in site.chosen_sites,
             "dataset": site.request.dataset or MAIN,

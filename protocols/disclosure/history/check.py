@@ -67,6 +67,7 @@ class _Findings(NamedTuple):
     intricate: bool = False
     noise_scale: float = 0.0
     jobs: Sequence[str] = ()
+    compound: bool = False
 
 
 class _Note(NamedTuple):
@@ -74,6 +75,7 @@ class _Note(NamedTuple):
     name: str
     approved: bool
     site_sets: Any
+    verdicts_left: bool
     doubts: Any = Doubts()
     assurances: Sequence[Any] = ()
 
@@ -97,6 +99,7 @@ class History(Part):
         """
         super().__init__(plan)
         self._claims, self._adds_noise, self._only_counts, self._linked = claims, adds_noise, only_counts, linked
+        self._untested = False
         self._reconciliation, self._pooled_test = (
             Reconciliation(plan),
             PooledTest(plan, lambda key: self._own.matrix(key)),
@@ -146,7 +149,11 @@ class History(Part):
         failed: set[MatrixKey] = set()
         redundant: dict[MatrixKey, list[int]] = {}
         blind: set[MatrixKey] = set()
-        if not approved:
+        # A verdict can be made to turn on one person, so an analyst gets only so many that fail.
+        self._untested = not (approved or (party.tests_history and all(note.verdicts_left for note in notes)))
+        if self._untested:
+            blind = set(outlines)
+        elif not approved:
             blind = {MatrixKey(*key) for note in notes for keys in note.doubts for key in keys} - known
             doubtful = [each for key, each in outlines.items() if key not in known | cleared | blind]
             views = views_without_a_site(party.policy, [note.name for note in notes], consenting, compared)
@@ -157,7 +164,10 @@ class History(Part):
         kinds: set[Kind] = {key.kind for key in failed | blind} | ({"shown"} if following and not approved else set())
         if self._linked and await self._linked.conflicts(party, approved):
             kinds.add("linked")
-        affected = _ALL if findings.intricate and not approved else self._affected(kinds)
+        affected = _ALL if self._untested or (findings.intricate and not approved) else self._affected(kinds)
+        if affected and party.outcome != "suppressed":
+            # Noise hides a typical member of a group, and not a stranger whom a compound condition adds to it.
+            party.outcome = "suppressed" if findings.compound else "approximate"
         entering = self._entering(outlines, failed | blind, affected) - known
         await party.sum(
             self.reserve,
@@ -222,6 +232,8 @@ class History(Part):
         cause = (
             "Its expressions, or its choice of quantiles, are too intricate to be compared with other requests"
             if findings.intricate
+            else "You have had so many approximate answers that no new one is exact until `smpc site reinstate`"
+            if self._untested
             else "An exact answer, alone or with earlier ones, could expose a few people or one site's. That can come "
             "from `where`, from groups, from missing values, from a change in a site's data, or from a site that is "
             "away or has lost its history"
@@ -258,7 +270,9 @@ class History(Part):
         return {"changed": flags(site.name in site.chosen_sites and (earlier.data != self._data or relinked))}
 
     def _say(self, site: Site, findings: _Findings, *on_matrices: Any) -> None:
-        site.note = _Note(findings, site.name, site.approved, site_sets.statement(site), *on_matrices)
+        site.note = _Note(
+            findings, site.name, site.approved, site_sets.statement(site), site.verdicts_left, *on_matrices
+        )
 
     def _request_digest(self, site: Site, arguments: dict[str, Any]) -> bytes:
         """The same for a request that asks for the same numbers, however its `where` is worded."""
@@ -291,6 +305,7 @@ class History(Part):
             own.proposal.intricate,
             self._noise_scale,
             _jobs_on(catalogue, own.proposal.draws),
+            own.proposal.compound,
         )
         self._say(site, findings, own.doubts(self._linked.variables if self._linked else ()), own.assurances())
         return own.share()

@@ -28,6 +28,7 @@ class ProposedSets:
         self.forms: dict[tuple[str, Kind], dict[str, int]] = defaultdict(dict)
         self.intricate = False
         """Whether the sets may not capture what the conditions give away, so that only approval makes it exact."""
+        self.compound = False
         for claim in claims:
             self._add(claim)
             self._add_pieces(claim)
@@ -73,6 +74,7 @@ class ProposedSets:
         if claim.hidden:
             return
         self.intricate |= claim.intricate or selection.is_intricate(group)
+        self.compound |= bool(selection.compounded(self._read(group)))
         for variable in sorted(claim.measured if claim.partial else valued | group.selectors):
             self._draws[variable].add(claim.draw)
             present, everyone = self._sets_for(people, variable)

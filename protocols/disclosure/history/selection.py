@@ -220,6 +220,19 @@ def is_intricate(group: Group) -> bool:
     return max(totals) > limits.COMPARISONS or any(each.intricate for each in numbers)
 
 
+def compounded(selection: Selection) -> frozenset[str]:
+    """The variables of its compound conditions, which are those on several variables that are not a plain AND.
+
+    Such a condition can add a stranger to a group of people who are alike.
+    """
+    worded = (
+        variables_in(each)
+        for each in _conjuncts(selection)
+        if any(isinstance(leaf, Level) and not leaf.split.fixed for leaf in _leaves(each))
+    )
+    return frozenset().union(*(names for names in worded if len(names) > 1))
+
+
 def pieces_of(group: Group) -> list[Group]:
     """The parts of the group that the kinks, steps and conditions in its numbers mark off, alone and together.
 

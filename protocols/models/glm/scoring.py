@@ -69,7 +69,7 @@ class GlmObjective(Objective):
 
     def floors(self, policy: Policy, point: Point) -> Floats:
         size = len(self._entries[point.number])
-        return tally_floors(policy, size, len(point.at) > size, self._levels)
+        return tally_floors(policy, size, len(point.at) > size, self._levels, self._model.could_be_tied)
 
     # At a site
 

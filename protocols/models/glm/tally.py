@@ -11,7 +11,7 @@ import numpy as np
 
 from protocols.arrays import Floats
 from protocols.consortium.policy import Policy
-from protocols.disclosure.concentration import not_one
+from protocols.disclosure.concentration import not_a_few, not_one
 from protocols.job.people import Partition
 from protocols.models.column_moments import level_totals
 from protocols.models.design import EvaluatedBlock, Members
@@ -129,10 +129,15 @@ def tally(members: Members, trials: Sequence[Trial], leeway: float = 1.0) -> lis
     return [each._replace(guarded=own.guarded) for each, own in zip(tallies, true, strict=True)]
 
 
-def tally_floors(policy: Policy, coefficients: int, with_theta: bool, levels: Sequence[Partition]) -> Floats:
+def tally_floors(
+    policy: Policy, coefficients: int, with_theta: bool, levels: Sequence[Partition], could_be_tied: bool
+) -> Floats:
     """For the spreads, the information's diagonal, and each level's weights."""
     count = _SPREADS + _THETA_SPREADS * with_theta + coefficients + sum(partition.size for partition in levels)
     floors = np.full(count, not_one(policy))
+    if could_be_tied:
+        # A stranger's leverage passes part of their residual to the others, so a floor near one would miss them.
+        floors[:_SPREADS] = not_a_few(policy)
     floors[_WEIGHTS] = max((policy.min_count + 1) / 2, not_one(policy))
     return floors
 

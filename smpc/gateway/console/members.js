@@ -36,7 +36,11 @@ function proposal({ edition, fingerprint, yet_to_sign }) {
 function budgetsLeft(bySite) {
   const sites = Object.values(bySite);
   const least = (key, ...nouns) => counted(Math.min(...sites.map((each) => each[key])), ...nouns);
-  const hidden = least("suppressions", "result with hidden values or noise", "results with hidden values or noise");
-  const left = `${least("requests", "request")}, ${least("refusals", "refusal")}, ${hidden}`;
+  const left = [
+    least("requests", "request"),
+    least("refusals", "refusal"),
+    least("suppressions", "result with hidden values", "results with hidden values"),
+    least("approximations", "approximate result"),
+  ].join(", ");
   return sites.length > 0 && el("p", { class: "note" }, `Left of your budgets: ${left}.`);
 }

@@ -6,7 +6,7 @@ import { logAddress } from "./site-log.js";
 import { nameOf } from "./words.js";
 
 const TONES = { allowed: "good", revoked: "bad" };
-const HEADERS = ["Analyst", "Access", "Requests", "Refusals", "With hidden values or noise"];
+const HEADERS = ["Analyst", "Access", "Requests", "Refusals", "With hidden values", "Approximate"];
 const CAUTION = "Read their requests first: many that differ in one threshold are how a person is singled out.";
 
 export async function analystsPage(_, signal) {
@@ -28,7 +28,7 @@ export async function analystsPage(_, signal) {
     return [
       link(logAddress({ analyst: name }), name),
       badge(nameOf(access), TONES[access]),
-      ...[0, 1, 2].map((at) => spent && used(spent[at], budgets[at])),
+      ...[0, 1, 2, 3].map((at) => spent && used(spent[at], budgets[at])),
       el(
         "div",
         { class: "tools" },
@@ -45,7 +45,8 @@ export async function analystsPage(_, signal) {
     (all) => table("Analysts", headers, all.map(row)),
   );
   const note =
-    "An analyst who has used up any budget is refused until you renew it. A revocation takes effect at once.";
+    "An analyst who has used up the last budget gets only approximate answers until you renew it, " +
+    "and one who has used up any other is refused. A revocation takes effect at once.";
   return [
     heading(
       "Analysts",

@@ -30,6 +30,7 @@ const EVENTS = {
 };
 const OUTCOMES = {
   answered: "Result released",
+  approximate: "Result released, with noise",
   suppressed: "Result released, with hidden values or noise",
   repeated: "Earlier result given again",
   refused: "Refused, or the fit failed",

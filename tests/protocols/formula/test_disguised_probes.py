@@ -141,11 +141,17 @@ def test_constants_are_releases_like_any_other(members):
     assert "constants" not in dict(members.openings)
 
 
-@pytest.mark.parametrize(("inner", "outcome"), [("ifelse(serial == 21, NA, x)", "suppressed"), ("x", "answered")])
+@pytest.mark.parametrize(("inner", "outcome"), [("ifelse(serial == 21, NA, x)", "approximate"), ("x", "answered")])
 def test_a_constant_with_noise_counts_against_the_budget(members, inner, outcome):
     exact(mean(members))
     members.run("summary", variables=["z"], where=f"mean({inner}) > -1000")
     assert {site.outcomes[-1] for site in members.sites.values()} == {outcome}
+
+
+def test_a_request_gives_one_verdict_on_its_constants(members):
+    exact(mean(members))
+    where = "mean(ifelse(serial == 21, NA, x)) > 0 & median(y) > 0"
+    assert float(members.run("summary", variables=["z"], where=where).constants["median(y)"]) != people().y.median()
 
 
 @pytest.mark.parametrize("variable", ["(serial - 14.5)^-1", "(x - 50)^2", "1/(50 - x)", "log(abs(x - 50))"])

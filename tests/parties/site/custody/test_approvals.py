@@ -158,7 +158,7 @@ def test_an_approved_study_gives_access_and_waiting_repeats_and_repeated_refusal
     site(running, "a", "approve", code)
     for _ in range(3):
         assert list(running.run_study(study).errors) == ["Young"]
-    spent = {"requests": 2, "refusals": 1, "suppressions": 0}
+    spent = {"requests": 2, "refusals": 1, "suppressions": 0, "approximations": 0}
     eventually(lambda: left() == {key: before[key] - spent[key] for key in spent})
     assert f"{left()['requests']:,} requests" in repr(running.status())
     config.write_text(config.read_text().replace("approval = true", ""))

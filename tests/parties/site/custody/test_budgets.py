@@ -58,6 +58,17 @@ def test_different_requests_with_hidden_cells_run_out(consortium):
     assert refusal(consortium.table, "group").rule == "suppression_budget"
 
 
+def test_after_many_approximate_answers_all_are_approximate_and_none_is_refused(consortium):
+    exact(consortium.summary("z"))
+    for person in (40, 41, 42):
+        noisy(consortium.summary("z", where=f"serial != {person}"))
+        await_endings(consortium)
+    noisy(consortium.summary("z", where="ill == 1"))
+    await_endings(consortium)
+    consortium.reinstate()
+    exact(consortium.summary("z", where="ill == 0"))
+
+
 def test_a_study_with_many_revisions_uses_little_of_the_default_budgets(study):
     policy, revisions = Policy(), 6
     small = [{"analysis": "summary", "variables": ["age"], "where": f"serial <= {at}"} for at in range(5)]
@@ -72,7 +83,8 @@ def test_a_study_with_many_revisions_uses_little_of_the_default_budgets(study):
         left = {
             "requests": policy.request_budget - len(requests),
             "refusals": policy.refusal_budget - len(small),
-            "suppressions": policy.suppression_budget - revisions,
+            "suppressions": policy.suppression_budget,
+            "approximations": policy.suppression_budget - revisions,
         }
         eventually(lambda: consortium.status().budgets == dict.fromkeys(consortium.sites, left))
 
@@ -94,4 +106,9 @@ def test_budgets_and_approvals_of_the_first_format_open_whole(study):
             records.execute("INSERT OR REPLACE INTO spent VALUES ('analyst', 100, 20, 3)")
         consortium.restart("site-1")
         assert consortium.run(request).n == 1800
-        assert consortium.status().budgets["site-1"] == {"requests": 9_899, "refusals": 5, "suppressions": 197}
+        assert consortium.status().budgets["site-1"] == {
+            "requests": 9_899,
+            "refusals": 5,
+            "suppressions": 197,
+            "approximations": 200,
+        }

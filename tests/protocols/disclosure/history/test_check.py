@@ -1,6 +1,7 @@
 """What the history answers exactly, and what only with noise: differences, changed data, changed sites, approval."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 
 import smpc
 from protocols.job import noise
+from protocols.job.site import Site
 from tests.support import cohort
 from tests.support.history import VARIABLES, exact, mean, noisy, people, refusal
 from tests.support.memory import MemoryConsortium
@@ -239,7 +241,18 @@ class TestNoise:
         exact(mean(members, where=first))
         members.restart(*members.sites)
         noisy(mean(members, where=second))
-        assert members.sites["site-1"].outcomes == ["suppressed"]
+        assert members.sites["site-1"].outcomes == ["approximate"]
+
+    @pytest.mark.parametrize("ill", [0, 1])
+    def test_with_no_verdicts_left_it_turns_on_nobody_and_approval_still_gives_exact_answers(self, members, ill):
+        where = f"x > 55 & ill == 1 & serial != {among(f'x < 55 & ill == {ill}').serial.iloc[0]}"
+        first = exact(mean(members, where="x > 55 & ill == 1"))
+        with mock.patch.object(Site, "verdicts_left", False):
+            noisy(mean(members, where=where))
+            assert "reinstate" in str(refusal(mean, members, "y", allow_trimming=False))
+            assert mean(members, where="x > 55 & ill == 1").rows == first.rows
+            members.approve([{"analysis": "summary", "variables": ["x"], "where": where}])
+            assert exact(mean(members, where=where)).rows == first.rows
 
     def test_it_cannot_be_worked_out_from_the_data_and_the_request(self, tmp_path):
         twins = [MemoryConsortium(cohort.deal(tmp_path, people(), VARIABLES)) for _ in range(2)]

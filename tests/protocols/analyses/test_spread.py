@@ -1,0 +1,77 @@
+"""A stranger among people who share a value, whose own the mean and SD would give."""
+
+import numpy as np
+import pytest
+
+import smpc
+from tests.support import cohort
+from tests.support.history import VARIABLES, mean, people
+from tests.support.memory import MemoryConsortium
+
+STRANGER = "(serial <= {0} & x == 50.1) | serial == 200"
+OPEN = {"check_differencing": False}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    frame = people()
+    frame = frame.assign(x=frame.x.where(frame.serial > 60, 50.1), z=1e9 + frame.z.where(frame.serial > 60, 0) / 1000)
+    return cohort.deal(tmp_path_factory.mktemp("spread"), frame, VARIABLES)
+
+
+@pytest.mark.parametrize("tied", [5, 9, 60])
+@pytest.mark.parametrize("variable", ["x", "z", "ifelse(serial < 250, x, y)"])
+def test_a_stranger_among_tied_people_is_refused(study, variable, tied):
+    members = MemoryConsortium(study)
+    with pytest.raises(smpc.Refused, match="max_dominance"):
+        mean(members, variable, STRANGER.format(tied))
+    assert all(label.startswith(("verdict", "masked")) for label, _ in members.openings)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "Gamma"])
+@pytest.mark.parametrize(
+    ("formula", "where"),
+    [
+        ("x ~ 1", STRANGER.format(5)),
+        ("x ~ sqrt(sqrt(serial))", STRANGER.format(60)),
+        ("I(ceiling(serial/60) * y - y + 5) ~ 1", "serial > 55 & serial <= 61"),
+    ],
+)
+def test_nor_does_a_model_give_the_strangers_value(study, family, formula, where):
+    with pytest.raises((smpc.Refused, smpc.FitError, smpc.InvalidRequest)):
+        MemoryConsortium(study).run("glm", formula=formula, family=family, where=where)
+
+
+def test_an_outcome_can_help_to_choose_the_people_of_a_model(study):
+    fit = MemoryConsortium(study, OPEN).run("glm", formula="y ~ 1", where="y > 55 | ill == 1")
+    assert fit.coefficients[0].estimate == pytest.approx(study.pooled.query("y > 55 | ill == 1").y.mean())
+
+
+def test_a_group_with_a_stranger_is_hidden(study):
+    rows = mean(MemoryConsortium(study), by=f"I({STRANGER.format(30)})").rows
+    assert [row.mean for row in rows] == [None, None]
+
+
+def test_people_who_all_share_a_value_have_a_mean(study):
+    (row,) = mean(MemoryConsortium(study, OPEN), where="(serial <= 6 & x > 0) | (serial == 9 & y > 0)").rows
+    assert (row.n, row.mean, row.sd) == (7, 50.1, 0)
+
+
+@pytest.mark.parametrize("several_rows", [False, True])
+def test_the_verdict_is_that_of_the_pooled_rows(tmp_path, several_rows):
+    rng, frame = np.random.default_rng(3), people(360)
+    frame = frame.assign(x=100 + rng.lognormal(0, 1.2, len(frame)).round(3), serial=(frame.serial - 1) // 9)
+    if several_rows:
+        frame = frame.loc[frame.index.repeat(rng.integers(1, 3, len(frame)))].reset_index(drop=True)
+        frame = frame.assign(x=(frame.x + rng.random(len(frame))).round(3))
+    settings = {"id": "person", "several_rows": True} if several_rows else {}
+    members, verdicts = MemoryConsortium(cohort.deal(tmp_path, frame, VARIABLES, **settings), OPEN), []
+    for serial, own in list(frame.groupby("serial"))[:16]:
+        parts = ((own.x - own.x.mean()) ** 2).groupby(own.person).sum()
+        verdicts.append(((parts / parts.sum()) ** 2).sum() > (0.9 * (1 - 1 / len(own))) ** 2)
+        if verdicts[-1]:
+            with pytest.raises(smpc.Refused, match="spread"):
+                mean(members, where=f"serial == {serial} | y < 0")
+        else:
+            assert mean(members, where=f"serial == {serial} | y < 0").rows[0].sd == pytest.approx(own.x.std())
+    assert 0 < sum(verdicts) < len(verdicts) / 2
