@@ -37,7 +37,7 @@ def test_a_noisy_table_adds_up_and_has_the_same_noise_only_on_the_same_records(t
     assert [each.n for each in (*result.row_totals, *result.column_totals)] == [*inner.sum(1), *inner.sum(0)]
     assert (result.n, result.approximate) == (inner.sum(), ["counts", "estimates"])
     assert result.undecided_pairs is result.fisher.p_value is None
-    assert memory.sites["a"].outcomes[-1] == "suppressed"
+    assert memory.sites["a"].outcomes[-1] == "approximate"
 
     memory.restart(*memory.sites)
     assert cells(memory.run("cohort", **table(3))) == cells(result)
