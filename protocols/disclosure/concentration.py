@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,14 @@ import numpy as np
 from protocols.arrays import Bools, Floats
 from protocols.consortium.policy import Policy
 from protocols.disclosure.groups import capped
-from protocols.job.analysis import Part, Shares, site_step
+from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.shared import Shared
 from protocols.sharing.encoding import Encoding, flags, reals
 
-_TOTALS = Encoding(220, 220, spare_bits=600)
-_SQUARES = Encoding(440, 440)
+_ANY_SUM = Encoding(220, 220)
 _FLOOR_BITS = 24
 _SLACK = 1 - 1e-6  # so that rounding does not fail exactly as many equal terms as the floor
 
@@ -42,6 +42,16 @@ def not_a_few(policy: Policy) -> float:
 
 
 class Concentration(Part):
+    def __init__(self, plan: Plan, scale: Encoding = _ANY_SUM) -> None:
+        """`scale` holds every digit of the sums that can be released. A secret comparison costs in proportion to it."""
+        super().__init__(plan)
+        self._margin_bits = 2 * scale.pooled_bits + _FLOOR_BITS + 1
+        room = self._margin_bits + scale.spare_bits
+        squared = Encoding(2 * scale.integer_bits, 2 * scale.fraction_bits)
+        self._of_totals, self._of_squares = (
+            replace(each, spare_bits=room - each.pooled_bits) for each in (scale, squared)
+        )
+
     def declare(self, totals: Floats, peaks: Any, squares: Callable[[], Floats], floors: Any) -> Shares:
         """At a site. `peaks` bounds each sum's largest term, which usually spares the pass that `squares` needs."""
         return {f"concentrated {self.address}": flags(self._doubtful(totals, peaks, squares, floors).any())}
@@ -56,11 +66,14 @@ class Concentration(Part):
         clear = (peaks * floors <= totals) | (totals == 0) | (floors == 0)
         if not clear.all():
             clear |= self._squares() * floors <= totals**2
-        return np.asarray(~clear | ~(totals < 2.0**_TOTALS.integer_bits))  # infinite sums would pass either test
+        return np.asarray(~clear | ~(totals < 2.0**self._of_totals.integer_bits))  # or infinite sums would pass
 
     @site_step
     def sums(self, site: Site, among: Bools) -> Shares:
-        return {"totals": reals(self._totals[among], _TOTALS), "squares": reals(self._squares()[among], _SQUARES)}
+        return {
+            "totals": reals(self._totals[among], self._of_totals),
+            "squares": reals(self._squares()[among], self._of_squares),
+        }
 
     def doubts(self, declared: Pooled, among: Bools) -> Shared:
         """At the parties: what to put to `occupied`. Only if it finds some need the sums in `among` be compared."""
@@ -95,4 +108,4 @@ class Concentration(Part):
         scaled_floors = (np.broadcast_to(floors, among.shape)[among] * _SLACK * 2**_FLOOR_BITS).astype(np.int64)
         squared = await party.engine.multiply(pooled["totals"], pooled["totals"])
         margin = squared * (1 << _FLOOR_BITS) - pooled["squares"] * scaled_floors
-        return await is_negative(party.engine, margin, 2 * _TOTALS.pooled_bits + _FLOOR_BITS + 1)
+        return await is_negative(party.engine, margin, self._margin_bits)

@@ -50,27 +50,38 @@ def difference(first: Floats, second: Floats) -> Floats:
     return np.where(is_short & is_short_too, (one - other) / _SCALE, first - second)
 
 
-def _cut(values: Floats, finest: int, worth: int) -> Iterator[tuple[Floats, int]]:
-    """Digits of the values rounded to 2**finest, where 1 is `worth` so many steps. Each comes with its own worth."""
+def _largest(values: Floats) -> float:
+    return float(max(values.max(), -values.min()))
+
+
+def _cut(values: Floats, top: float, finest: int, worth: int) -> Iterator[tuple[Floats, int]]:
+    """Digits of the values rounded to 2**finest, where 1 is `worth` so many steps. Each comes with its own worth.
+
+    No magnitude is above `top`. With a `finest` of zero, the values are whole already.
+    """
     bits = (55 - len(values).bit_length()) // 2 - 1
-    while (top := max(values.max(), -values.min())) > 2.0 ** (finest - 1):
+    while top > 2.0 ** (finest - 1):
         place = max(math.frexp(top)[1] - bits, finest)
-        digits = np.rint(values * 2.0**-place)
+        digits = values if place == finest == 0 else np.rint(scaled := values * 2.0**-place, out=scaled)
         yield digits, worth << place if place >= 0 else worth >> -place
         if place == finest:
             return
-        values = values - digits * 2.0**place
+        values = np.subtract(values, rest := digits * 2.0**place, out=rest)
+        top = _largest(values)
 
 
 def _digits_of(values: Floats) -> Iterable[tuple[Floats, int]]:
-    if not max(values.max(), -values.min()) < _LARGEST:
+    if not (top := _largest(values)) < _LARGEST:
         return ()  # `contribution` reports it
-    if (np.rint(values) == values).all():
-        return _cut(values, 0, UNIT)
+    if values[0].is_integer() and (np.rint(values) == values).all():
+        return _cut(values, top, 0, UNIT)
     steps, short = _as_decimals(values)
     if short.all():
-        return _cut(steps, 0, UNIT // _SCALE)
-    return itertools.chain(_cut(steps * short, 0, UNIT // _SCALE), _cut(values * ~short, _FINEST, UNIT))
+        return _cut(steps, top * _SCALE + 1, 0, UNIT // _SCALE)
+    if not short.any():
+        return _cut(values, top, _FINEST, UNIT)
+    steps *= short
+    return itertools.chain(_cut(steps, _largest(steps), 0, UNIT // _SCALE), _cut(values * ~short, top, _FINEST, UNIT))
 
 
 def _integers(floats: Floats) -> Array:

@@ -25,8 +25,7 @@ class PairSums:
 
     def __init__(self, rows: Rows, members: Bools, variables: Sequence[Quantity]) -> None:
         self._rows, self._members, self._variables = rows, members, variables
-        self._flags = [at for at, variable in enumerate(variables) if not variable.measured]
-        size, classes = len(variables), len(variables) + 2 * len(self._flags)
+        size, classes = len(variables), len(variables) + 2 * len(_flags(variables))
         self.n = int(np.count_nonzero(members))
         self.counts = np.zeros((classes, classes))
         self._sums, self._squares = np.zeros((2, size, classes), object)
@@ -34,10 +33,13 @@ class PairSums:
         self._products = np.zeros((size, size), object)
         self.magnitudes = np.zeros((size, size + classes))
         """The sums of |xy|, and then of x² within each class. No person may dominate these."""
-        self._low, self._high = np.full((2, size), np.nan)
-        for _, values, absent in self._blocks(members, variables):
-            self._add(values, absent)
-        low, high = np.nan_to_num([self._low, self._high], posinf=np.inf, neginf=-np.inf)
+        low, high = np.full((2, size), np.nan)
+        totals = self.counts, self._sums, self._squares, self._products, self.magnitudes
+        for *sums, least, most in rows.map(functools.partial(_of_block, variables), members, _block_rows(variables)):
+            for total, own in zip(totals, sums, strict=True):
+                total += own
+            low, high = np.fmin(low, least), np.fmax(high, most)
+        low, high = np.nan_to_num([low, high], posinf=np.inf, neginf=-np.inf)
         self.largest = np.maximum(-low, high)
         means = np.diag(self._sums) / (np.maximum(np.diag(self.counts)[:size], 1).astype(int).astype(object) * UNIT**2)
         self.centre = means.astype(np.float64)
@@ -45,31 +47,8 @@ class PairSums:
         """The farthest that any value lies from `centre`."""
 
     def _blocks(self, members: Bools, variables: Sequence[Quantity]) -> Iterator[tuple[Block, Floats, Bools]]:
-        for block in self._rows.blocks(members, max(_CELLS_PER_BLOCK // len(variables), _FEWEST_ROWS)):
-            values = np.stack([variable.values(block) for variable in variables])
-            absent = np.isnan(values)
-            values[absent] = 0
-            yield block, values, absent
-
-    def _classes(self, values: Floats, absent: Bools) -> tuple[Floats, Integers]:
-        """Indicator rows, and which of them is each class's. Complete variables share one."""
-        lacking, ones = absent.any(axis=1), values[self._flags]
-        rows = np.vstack([np.ones(values.shape[1]), ~absent[lacking], ~absent[self._flags] - ones, ones])
-        return rows, np.append(lacking.cumsum() * lacking, np.arange(lacking.sum() + 1, len(rows)))
-
-    def _add(self, values: Floats, absent: Bools) -> None:
-        rows, which = self._classes(values, absent)
-        self.counts += (rows @ rows.T)[np.ix_(which, which)]
-        columns = list(map(ExactColumn, values))
-        self._products += products(columns)
-        for at, column in enumerate(columns):
-            sums, squares = column.powers(lambda terms: rows @ terms)
-            self._sums[at] += sums[which] * UNIT
-            self._squares[at] += squares[which]
-        present = np.where(absent, np.nan, values) if absent.any() else values
-        self._low = np.fmin(self._low, np.fmin.reduce(present, axis=1))
-        self._high = np.fmax(self._high, np.fmax.reduce(present, axis=1))
-        self.magnitudes += _magnitudes(np.abs(values, out=values), rows, which)
+        for block in self._rows.blocks(members, _block_rows(variables)):
+            yield block, *_values(variables, block)
 
     def terms(self) -> tuple[Floats, Floats | float, Callable[[], Floats]]:
         """For `Concentration`: `magnitudes`, a bound on any one person's part, and the sums of those parts squared.
@@ -85,13 +64,13 @@ class PairSums:
 
     def _squared_terms(self) -> Floats:
         blocks = self._blocks(self._members, self._variables)
-        sums = (_magnitudes(values**2, *self._classes(values, absent)) for _, values, absent in blocks)
+        sums = (_magnitudes(values**2, *_classes(self._variables, values, absent)) for _, values, absent in blocks)
         return functools.reduce(np.add, sums, np.zeros_like(self.magnitudes))
 
     def _by_person(self) -> Floats:
         sums = np.zeros((2, len(self.centre), len(self.centre) + 2 * len(self.counts)))
         for block, values, absent in self._blocks(self._members, self._variables):
-            (rows, which), sizes = self._classes(values, absent), np.abs(values)
+            (rows, which), sizes = _classes(self._variables, values, absent), np.abs(values)
             for at, own in enumerate(sizes):
                 products, squares, plain = (block.by_person((each * own).T) for each in (sizes, rows * own, rows))
                 parts = np.hstack([products, squares[:, which], plain[:, which]])
@@ -128,6 +107,51 @@ class PairSums:
         for block, values, absent in self._blocks(members, [self._variables[at] for at in chosen]):
             matrix = np.vstack([np.ones(block.size), values - self.centre[list(chosen), None], absent])
             yield find(matrix[:columns], block.persons)
+
+
+def _block_rows(variables: Sequence[Quantity]) -> int:
+    return max(_CELLS_PER_BLOCK // len(variables), _FEWEST_ROWS)
+
+
+def _flags(variables: Sequence[Quantity]) -> list[int]:
+    return [at for at, variable in enumerate(variables) if not variable.measured]
+
+
+def _values(variables: Sequence[Quantity], block: Block) -> tuple[Floats, Bools]:
+    values = np.stack([variable.values(block) for variable in variables])
+    absent = np.isnan(values)
+    values[absent] = 0
+    return values, absent
+
+
+def _classes(variables: Sequence[Quantity], values: Floats, absent: Bools) -> tuple[Floats, Integers]:
+    """Indicator rows, and which of them is each class's. Complete variables share the first."""
+    lacking, flags = absent.any(axis=1), _flags(variables)
+    rows = np.vstack([np.ones(values.shape[1]), ~absent[lacking], ~absent[flags] - values[flags], values[flags]])
+    return rows, np.append(lacking.cumsum() * lacking, np.arange(lacking.sum() + 1, len(rows)))
+
+
+def _of_block(variables: Sequence[Quantity], block: Block) -> tuple[Array, ...]:
+    """The counts, sums, squares, products and magnitudes. Then the least and the greatest values."""
+    values, absent = _values(variables, block)
+    rows, which = _classes(variables, values, absent)
+    columns = list(map(ExactColumn, values))
+    # One matrix product has all the sums over the first class, which is often the only one.
+    moments = products([ExactColumn(rows[0]), *columns])
+    sums, squares = np.zeros((2, len(columns), len(rows)), object)
+    sums[:, 0], squares[:, 0] = moments[0, 1:] // UNIT, np.diag(moments)[1:]
+    for at, column in enumerate(columns if len(rows) > 1 else ()):
+        sums[at, 1:], squares[at, 1:] = column.powers(lambda terms: rows[1:] @ terms)
+    present = np.where(absent, np.nan, values) if absent.any() else values
+    return (
+        (rows @ rows.T)[np.ix_(which, which)],
+        sums[:, which] * UNIT,
+        squares[:, which],
+        moments[1:, 1:],
+        _magnitudes(np.abs(values), rows, which),
+        np.fmin.reduce(present, axis=1),
+        np.fmax.reduce(present, axis=1),
+    )
 
 
 def _magnitudes(values: Floats, rows: Floats, which: Integers) -> Floats:

@@ -77,7 +77,14 @@ class TimeScale:
         return ALWAYS if band > len(self.cuts) else (self.edges[band], self.edges[band + 1])
 
     def first_bands(self, entry: Floats) -> Integers:
-        return np.searchsorted(self.edges[1:-1], entry + _INSTANT, "right")
+        return self.edges_passed(entry + _INSTANT, np.less).astype(np.intp)
+
+    def edges_passed(self, times: Floats, short_of: np.ufunc) -> Array:
+        """With so few edges, a comparison with each is several times quicker than a binary search."""
+        passed = np.full(len(times), len(self.cuts), np.int16)
+        for edge in self.edges[1:-1]:
+            passed -= short_of(times, edge)
+        return passed
 
 
 def age_scale(read: Expressions, text: str, cuts: Sequence[int]) -> TimeScale:
@@ -135,7 +142,7 @@ def exit_band(time: Quantity, scale: TimeScale) -> Split:
         entry = scale.at_entry.values(block)
         # An instant of follow-up keeps a person with none in the band of entry.
         last = entry + np.maximum(time.values(block) - _INSTANT, _INSTANT)
-        return np.searchsorted(scale.edges[1:-1], last, "left").astype(np.int16)
+        return scale.edges_passed(last, np.less_equal)
 
     label = f"{scale.name} {scale.at_entry.label} + {time.label} cut at {scale.cuts}"
     return Split(label, variables_of([time, scale.at_entry]), scale.levels, codes, fixed=True)
@@ -146,12 +153,14 @@ def at_risk(time: Quantity, scales: Sequence[TimeScale], spans: Sequence[Span]) 
     bounded = [(scale.at_entry, span) for scale, span in zip(scales, spans, strict=True) if span != ALWAYS]
 
     def codes(block: Block) -> Array:
-        start, stop = np.zeros(block.size), np.maximum(time.values(block), 2 * _INSTANT)
+        (start, until), stop = np.zeros((2, block.size)), np.maximum(time.values(block), 2 * _INSTANT)
         for at_entry, (low, high) in bounded:
             entry = at_entry.values(block)
-            np.maximum(start, low - entry, out=start)
-            np.minimum(stop, high - entry, out=stop)
-        return (stop - start > _INSTANT).view(np.int8)
+            if low > -np.inf:
+                np.maximum(start, np.subtract(low, entry, out=until), out=start)
+            if high < np.inf:
+                np.minimum(stop, np.subtract(high, entry, out=until), out=stop)
+        return (np.subtract(stop, start, out=stop) > _INSTANT).view(np.int8)
 
     label = f"{time.label} within {[(at_entry.label, span) for at_entry, span in bounded]}"
     return Split(

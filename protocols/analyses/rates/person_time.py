@@ -33,8 +33,10 @@ from protocols.job.party import Party, Pooled
 from protocols.job.people import ROWS, Group, Partition, Population, variables_of, with_totals
 from protocols.job.site import Site
 from protocols.mpc.shared import Shared
-from protocols.sharing.encoding import REALS, Contribution, counts, exact_reals, flags, reals, to_floats
+from protocols.sharing.encoding import REALS, Contribution, Encoding, counts, exact_reals, flags, reals, to_floats
 
+_YEARS = Encoding(39, 48)
+"""The range of `on_fixed_grid`, and a little more than its digits."""
 _TYPICAL_YEAR = 2.0
 """The follow-up of the person behind a typical year, over the mean. This is its value for exponential times."""
 
@@ -60,7 +62,7 @@ class PersonTime(SumSet):
         self._layout = RateCells(event, time, by, scales)
         self._shape = self._layout.shape
         survey.plan.partition(Partition(self._population, (*self._axes, event)))
-        self._concentration = Concentration(survey.plan)
+        self._concentration = Concentration(survey.plan, _YEARS)
         super().__init__(survey, [("The table of rates", self._population)], optional=False)
 
     # At a site
