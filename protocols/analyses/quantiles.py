@@ -21,7 +21,7 @@ from pydantic import BeforeValidator, Field
 
 from protocols.arrays import Bools
 from protocols.consortium.codebook import Codebook
-from protocols.descriptive.guarded_sums import GuardedSums, joined
+from protocols.descriptive.guarded_sums import Findings, GuardedSums, joined
 from protocols.descriptive.ranks import rule
 from protocols.descriptive.ranks.presence import PresentCounts
 from protocols.descriptive.ranks.quantiles import FEW_AROUND_NOTE, Quantiles, reject_mixing, show_quantile
@@ -41,7 +41,7 @@ from protocols.job.analysis import (
     Row,
 )
 from protocols.job.charts import Boxes, Captions, Chart, with_size
-from protocols.job.party import Party
+from protocols.job.party import Party, Pooled
 from protocols.job.report import HIDDEN, HIDDEN_NOTE, Grid, Report, show
 
 _LOWER_HALF = {*(Fraction(each, 1000) for each in (1, 5, 10, 20, 25, 30, *range(50, 501, 50))), Fraction(1, 3)}
@@ -174,9 +174,13 @@ class QuantilesAnalysis(Analysis[QuantilesRequest]):
         reject_mixing(self.plan, name, request.where, request.by, remedy)
 
     async def at_parties(self, party: Party) -> Release:
-        findings = await self._survey.examine(party)
-        shown = self._presence.shown(findings.sections[-1], findings.groups)[None]
-        await self._history.record(party, findings=findings, shown=shown)
+        async def guards(pooled: Pooled) -> tuple[Findings, Bools]:
+            findings = await self._survey.examine(party, pooled)
+            shown = self._presence.shown(findings.sections[-1], findings.groups)[None]
+            await self._history.record(party, findings=findings, shown=shown)
+            return findings, shown
+
+        findings, shown = await self._quantiles.start_beside(party, guards)
         # Any sooner, refusals could count a hidden group, since the analyst's probabilities set the bound.
         await self._require_people(party)
         return joined(await self._survey.release(party, findings), await self._quantiles.find(party, shown))

@@ -180,9 +180,9 @@ class GuardedSums(Part):
             shares |= section.contribute(site)
         return shares
 
-    async def examine(self, party: Party) -> Findings:
-        """Gathers every section's sums and applies every guard but the history's. Opens verdicts only."""
-        self._pooled = pooled = await party.sum(self.add_up)
+    async def examine(self, party: Party, gathered: Pooled | None = None) -> Findings:
+        """Applies every guard but the history's to what `add_up` gives, or has given. Opens verdicts only."""
+        self._pooled = pooled = gathered or await party.sum(self.add_up)
         names, sections = [name for name, _ in self._populations(optional=False)], self.sections
         parts = [self._sizes, *(section.sizes for section in sections)]
         sizes, sites = [each.of(pooled) for each in parts], below(pooled["optional sites"], party.policy.min_sites)

@@ -38,7 +38,7 @@ from protocols.formula.measures import has_safe_ranks
 from protocols.formula.operations import distinct
 from protocols.formula.syntax import Name, deparse
 from protocols.job.analysis import Analysis, Disclosure, Names, Release, Released, Request
-from protocols.job.party import Party
+from protocols.job.party import Party, Pooled
 from protocols.job.people import Partition
 
 MOST_VARIABLES = 200
@@ -127,14 +127,17 @@ class TableOne(Analysis[TableOneRequest]):
         return [at for at, name in enumerate(names) if name in wanted]
 
     async def at_parties(self, party: Party) -> Release:
-        findings = await self._survey.examine(party)
-        shown = self._shown(findings)
-        compared = self._compared(findings, shown)
-        await self._history.record(party, findings=findings, shown=shown, compared=compared)
+        async def guards(pooled: Pooled) -> tuple[Findings, Bools, Sequence[Bools]]:
+            findings = await self._survey.examine(party, pooled)
+            shown = self._shown(findings)
+            compared = self._compared(findings, shown)
+            await self._history.record(party, findings=findings, shown=shown, compared=compared)
+            return findings, shown, compared
+
+        findings, shown, compared = await self._quantiles.start_beside(party, guards)
         releases = [await self._survey.release(party, findings), await self._quantiles.find(party, shown)]
-        for test, occupied in zip(self._rank_tests, compared, strict=True):
-            if occupied.any():
-                releases.append(await test.release(party, occupied) or Release(suppressed=True))
+        tests = [(test, occupied) for test, occupied in zip(self._rank_tests, compared, strict=True) if occupied.any()]
+        releases += [each or Release(suppressed=True) for each in await RankSumTest.release_each(party, tests)]
         return joined(*releases)
 
     def _compared(self, findings: Findings, shown: Bools) -> Sequence[Bools]:

@@ -15,8 +15,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,17 +27,19 @@ from protocols.descriptive.ranks.scales import AllFloats, ValueScale, scale_of
 from protocols.errors import InvalidRequest
 from protocols.formula.factors import Quantity
 from protocols.job.analysis import Part, Plan, Shares, site_step
+from protocols.job.noise import Noise
 from protocols.job.party import Party
 from protocols.job.people import Partition
 from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.conversion import to_wide
 from protocols.mpc.engine import Engine
-from protocols.mpc.shared import Shared, concatenate, side_by_side, stack
+from protocols.mpc.shared import Product, Shared, concatenate, flatten, side_by_side, stack, unflatten
 from protocols.mpc.shuffle import Shuffle
 from protocols.mpc.sorting import SHUFFLED, Sorting
 from protocols.rows import Block
 from protocols.sharing.encoding import Contribution, Encoding, counts
+from protocols.sharing.field import Shape
 
 TIES, ROWS = "verdict: ties", "rows to sort"
 _OF_A_SORT = {
@@ -50,6 +52,7 @@ _SUM_BITS = 3 * 40 + 8
 _ENTRIES = Encoding(64, spare_bits=140)
 _PADDING_SPREADS = 4
 _ANY_FLOAT = AllFloats(-math.inf, math.inf)
+_Value = TypeVar("_Value")
 
 
 class RankSums(NamedTuple):
@@ -91,25 +94,33 @@ class Midranks(Part):
 
     # At a site
 
-    def _read(self, site: Site) -> tuple[Integers, Integers, Integers]:
-        """Each row's group and its numbers on the scales, and a row of weights for each way of counting."""
-        reading = functools.partial(_numbered, self._groups, self._variables, self._scales)
-        blocks = site.rows.map(reading, site.people.mask(self._groups.population))
-        table = np.hstack([np.zeros((1 + len(self._variables), 0), np.int64), *blocks])
-        weights = [np.ones(table.shape[1])]
-        if site.noise:
-            variances = site.noise.variance * _portions(table[0], table[1:])
-            weights.append(np.rint(np.ldexp(site.noise.factors(f"ranks {self.address}", variances), _WEIGHT_BITS)))
-        return table[0], table[1:], np.array(weights, np.int64)
+    def _map(self, site: Site, function: Callable[..., _Value], *arguments: Any) -> Iterator[_Value]:
+        """`function` takes the arguments, a block, and its rows' groups and numbers on the scales."""
+        reading = functools.partial(_numbered, self._groups, self._variables, self._scales, function, arguments)
+        return site.rows.map(reading, site.people.mask(self._groups.population))
 
     @site_step
     def count_on_grid(self, site: Site) -> Shares:
-        groups, numbers, weights = self._read(site)
-        shape = (self._groups.size, *self._grid)
-        places = (own - scale.ends[0] for own, scale in zip(numbers, self._scales, strict=True))
-        cells = np.ravel_multi_index((groups, *places), shape)
-        table = [np.bincount(cells, each, math.prod(shape)).reshape(shape) for each in weights]
-        return {"counts": Contribution(_ENTRIES, np.array(table, np.int64))}
+        shape, lows = (self._groups.size, *self._grid), [each.ends[0] for each in self._scales]
+        tables = [sum(self._map(site, _tally, shape, lows, None), np.zeros(shape, np.int64))]
+        if site.noise:
+            points, portions = np.array(np.nonzero(tables[0])), np.zeros(shape)
+            portions[*points] = _portions(points[0], points[1:], tables[0][*points])
+            weigh = functools.partial(_weights, site.noise, f"ranks {self.address}", portions.ravel())
+            tables.append(sum(self._map(site, _tally, shape, lows, weigh), np.zeros(shape, np.int64)))
+        return {"counts": Contribution(_ENTRIES, np.array(tables))}
+
+    def _read(self, site: Site) -> tuple[Integers, Integers, Integers]:
+        """Each row's group and its numbers on the scales, and a row of weights for each way of counting.
+
+        Only as many rows as a secret sort takes are ever read whole.
+        """
+        table = np.hstack([np.zeros((1 + len(self._variables), 0), np.int64), *self._map(site, _stacked)])
+        weights = [np.ones(table.shape[1])]
+        if site.noise:
+            variances = site.noise.variance * _portions(table[0], table[1:], np.ones(table.shape[1], np.int64))
+            weights.append(_whole(site.noise.factors(f"ranks {self.address}", variances)))
+        return table[0], table[1:], np.array(weights, np.int64)
 
     def _rows_to_sort(self, site: Site) -> int:
         """In an approximate answer some rows of no weight join them, so that their number has noise too."""
@@ -132,34 +143,14 @@ class Midranks(Part):
 
     async def find(self, party: Party) -> tuple[RankSums, Ties]:
         """Once the history has recorded the job. The caller must judge the ties before it releases the sums."""
-        engine = party.engine
-        if self.on_grid:
-            table = (await party.sum(self.count_on_grid))["counts"]
-            await party.require_guards()
-            weights = [table.sum(3), table.sum(2)] if self._variables[1:] else [table]
-            ranks = [2 * each.cumsum(2) - each - each.sum(2)[..., None] for each in weights]
-        else:
-            keys, shared = await self._pooled_rows(party)
-            weights = [shared] * len(keys)
-            ranks = [await _sorted_ranks(engine, keys[at], shared, _bits(each)) for at, each in enumerate(self._scales)]
-        pooled = [each[-1].sum(0) for each in ranks]
-        weighted = [await engine.multiply(own[-1], each) for own, each in zip(weights, pooled, strict=True)]
-        products = []
-        for one, other in itertools.combinations_with_replacement(range(len(ranks)), 2):
-            left = weighted[one].sum(0)
-            if self.on_grid and one != other:
-                left = await engine.reduce(pooled[one] @ table[-1].sum(0))
-            products.append((left * pooled[other])[None].sum(1))
-        true = zip((each[0] for each in weights), (each[0] for each in ranks), strict=True)
-        squares = [(await engine.multiply(own, each) * each).sum(1) for own, each in true]
-        sizes = weights[0].sum(2)
-        return (
-            RankSums(sizes[-1], weighted[0].sum(1), await engine.reduce(concatenate(products))),
-            Ties(sizes[0], await engine.reduce(stack(squares))),
-        )
+        gathered = await self.gather(party)
+        await party.require_guards()
+        return await self.add_up(party.engine, gathered)
 
-    async def _pooled_rows(self, party: Party) -> tuple[Shared, Shared]:
-        """The numbers by variable, and the weights by way of counting and group. No party knows a row's site."""
+    async def gather(self, party: Party) -> Shared:
+        """The part of `find` that asks the sites: their pooled counts on the grid, or each one's padded rows."""
+        if self.on_grid:
+            return (await party.sum(self.count_on_grid))["counts"]
         (size,) = (await party.open(ROWS, (await party.sum(self.count_rows))["rows"])).tolist()
         columns = 1 + len(self._variables) + 2 * self._groups.size
         if size > limits.SORTED_ROWS or size * columns * party.sites > limits.SORTED_ENTRIES:
@@ -167,8 +158,33 @@ class Midranks(Part):
                 f"There are too many rows to rank {' and '.join(each.label for each in self._variables)} by a secret "
                 "sort. Rank variables with fewer possible values: declare min, max and decimals in the codebook."
             )
-        lists, engine = (await party.sum(self.list_rows, size=size)).each("rows"), party.engine
-        await party.require_guards()
+        return (await party.sum(self.list_rows, size=size)).each("rows")
+
+    async def add_up(self, engine: Engine, gathered: Shared) -> tuple[RankSums, Ties]:
+        """The rest of `find`, which can run beside other work."""
+        if self.on_grid:
+            weights = [gathered.sum(3), gathered.sum(2)] if self._variables[1:] else [gathered]
+            ranks = [2 * each.cumsum(2) - each - each.sum(2)[..., None] for each in weights]
+        else:
+            keys, shared = await self._pooled_rows(engine, gathered)
+            weights = [shared] * len(keys)
+            ranks = [await _sorted_ranks(engine, keys[at], shared, _bits(each)) for at, each in enumerate(self._scales)]
+        pooled, within = [each[-1].sum(0) for each in ranks], [each[0] for each in ranks]
+        pairs = list(itertools.combinations_with_replacement(range(len(ranks)), 2))
+        # Each sum of products of ranks is a sum of a rank times one of these.
+        lefts = [own[-1].sum(0) * each for own, each in zip(weights, pooled, strict=True)]
+        if crossed := self.on_grid and len(ranks) > 1:
+            lefts.append(pooled[0] @ gathered[-1].sum(0))
+        first = await _reduced(engine, *lefts, *(each * own[0] for own, each in zip(weights, within, strict=True)))
+        products = [(first[2 if crossed and x != y else x] * pooled[y])[None].sum(1) for x, y in pairs]
+        squares = [(each * own).sum(1) for own, each in zip(first[len(lefts) :], within, strict=True)]
+        sums, *second = await _reduced(engine, weights[0][-1] @ pooled[0], concatenate(products), stack(squares))
+        sizes = weights[0].sum(2)
+        return RankSums(sizes[-1], sums, second[0]), Ties(sizes[0], second[1])
+
+    async def _pooled_rows(self, engine: Engine, lists: Shared) -> tuple[Shared, Shared]:
+        """The numbers by variable, and the weights by way of counting and group. No party knows a row's site."""
+        size = lists.shape[-1]
         mixed = await Shuffle[Shared](engine, size * len(lists)).apply(side_by_side(lists))
         rows = mixed[1:, np.flatnonzero(await engine.reveal(SHUFFLED, mixed[0]))]
         return rows[: len(self._variables)], rows[len(self._variables) :].reshape(-1, self._groups.size, size)
@@ -183,24 +199,64 @@ def _bits(scale: ValueScale) -> int:
     return max(map(abs, scale.ends)).bit_length()
 
 
-def _numbered(groups: Partition, variables: Sequence[Quantity], scales: Sequence[ValueScale], block: Block) -> Integers:
-    numbers = (scale.numbers(each.values(block)) for each, scale in zip(variables, scales, strict=True))
-    return np.vstack([groups.codes(block), *numbers])
+def _numbered(
+    groups: Partition,
+    variables: Sequence[Quantity],
+    scales: Sequence[ValueScale],
+    function: Callable[..., _Value],
+    arguments: Sequence[Any],
+    block: Block,
+) -> _Value:
+    numbers = [scale.numbers(each.values(block)) for each, scale in zip(variables, scales, strict=True)]
+    return function(*arguments, block, groups.codes(block), numbers)
 
 
-def _portions(groups: Integers, numbers: Integers) -> Floats:
-    """Each row's largest part in its group's size, or in the squares of its ranks or of their products."""
+def _stacked(block: Block, groups: Integers, numbers: Sequence[Integers]) -> Integers:
+    return np.vstack([groups, *numbers])
+
+
+def _tally(
+    shape: Shape,
+    lows: Sequence[int],
+    weigh: Callable[[Block, Integers], Floats] | None,
+    block: Block,
+    cells: Integers,
+    numbers: Sequence[Integers],
+) -> Integers:
+    for size, low, own in zip(shape[1:], lows, numbers, strict=True):
+        cells = cells * size + (own - low)
+    return np.bincount(cells, weigh and weigh(block, cells), math.prod(shape)).astype(np.int64).reshape(shape)
+
+
+def _weights(noise: Noise, label: str, portions: Floats, block: Block, cells: Integers) -> Floats:
+    return _whole(noise.weights(label, block, portions[cells]))
+
+
+def _whole(weights: Floats) -> Floats:
+    return np.asarray(np.rint(np.ldexp(weights, _WEIGHT_BITS)))
+
+
+def _portions(groups: Integers, numbers: Integers, rows: Integers) -> Floats:
+    """A row's largest part in its group's size, or in the squares of its ranks or of their products.
+
+    Each entry stands for so many `rows` that are alike.
+    """
     portions = np.zeros(len(groups))
-    for rows in (np.flatnonzero(groups == each) for each in np.unique(groups)):
-        ranks = [np.ones(len(rows))]
-        for own in numbers[:, rows]:
-            ordered = np.sort(own)
-            ranks.append(ordered.searchsorted(own) + ordered.searchsorted(own, "right") - float(len(own)))
+    for chosen in (np.flatnonzero(groups == each) for each in np.unique(groups)):
+        ranks, many = [np.ones(len(chosen))], rows[chosen]
+        for own in numbers[:, chosen]:
+            which = np.unique(own, return_inverse=True)[1]
+            tied = np.bincount(which, many)
+            ranks.append((2 * tied.cumsum() - tied - many.sum())[which])
         for one, other in itertools.combinations_with_replacement(range(len(ranks)), 2):
             if one != other or not one:
                 squares = (ranks[one] * ranks[other]) ** 2
-                portions[rows] = np.maximum(portions[rows], squares / (squares.sum() or 1))
+                portions[chosen] = np.maximum(portions[chosen], squares / (squares @ many or 1))
     return portions
+
+
+async def _reduced(engine: Engine, *products: Product) -> list[Shared]:
+    return unflatten(await engine.reduce(flatten(products)), products)
 
 
 async def _sorted_ranks(engine: Engine, keys: Shared, weights: Shared, bits: int) -> Shared:

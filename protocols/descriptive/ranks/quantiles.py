@@ -1,7 +1,6 @@
 """Quantiles of variables by group, of type 7 in Hyndman and Fan (1996), as a section of a survey.
 
-findings = await survey.examine(party)
-await history.record(party, ...)              # with `quantiles.shown_claims(shown)`
+await quantiles.start_beside(party, guards)   # which examine the survey, and record `quantiles.shown_claims(shown)`
 found = await quantiles.find(party, shown)    # `shown` is the occupied groups that the survey does not hide
 quantiles.read(released)                      # at the analyst
 
@@ -20,8 +19,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from protocols.descriptive.noisy_counts import rows_of_a_person
 from protocols.descriptive.ranks import rule, spacing
 from protocols.descriptive.ranks.scales import scale_of
 from protocols.descriptive.ranks.search import PATH, OrderSearch, comparable_counts
-from protocols.descriptive.ranks.selection import COUNT_BITS, NUMBER, ROWS, SEGMENT, Ranks
+from protocols.descriptive.ranks.selection import COUNT_BITS, NUMBER, ROWS, SEGMENT, Ranks, negatives
 from protocols.descriptive.ranks.sorted_values import RankedVariable
 from protocols.descriptive.variables import read_ranked
 from protocols.disclosure.history.claims import Claim
@@ -47,16 +47,17 @@ from protocols.job.people import Group, Partition, person_sums
 from protocols.job.report import HIDDEN, show
 from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
-from protocols.mpc.search import widen
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.rows import Block
-from protocols.sharing.encoding import COUNTS, Contribution, Encoding, counts, to_fixed
+from protocols.sharing.encoding import COUNTS, Contribution, Encoding, to_fixed
 
 MOST_QUANTILES = 3_000
 _MOVES = Encoding(COUNTS.integer_bits + 24, spare_bits=COUNTS.spare_bits - 24)  # in the field of the counts
 _RANKS_IN_A_DRAW = 3
 """A person who comes or goes moves a rank by a fraction, so this many ranks tell as much as one count."""
 _FINE_STEPS = 257  # a prime, so that the gap between two values does not cancel it
+_VERDICT = "verdict: ranks"
+_Found = TypeVar("_Found")
 FEW_AROUND_NOTE = f"{HIDDEN} A quantile is hidden when its group has too few people on one side of it."
 
 
@@ -84,11 +85,13 @@ class Quantiles(SumSet):
             variable = Number(type="number") if quantity.intricate else variable  # which leaves room for rounding
             groups = Partition(survey.groups.population.needing(quantity), survey.by)
             self._columns.append(RankedVariable(quantity, scale_of(variable), groups))
-        self._search = OrderSearch(self.plan, self._columns)
+        self._search = OrderSearch(self.plan, self._columns, self.shape[1], 2 * len(probs))
+        self._started: Shared | None = None
+        """`_too_few` for every group, if the search has begun."""
 
     def disclosure(self, result: str, labels: Mapping[str, str]) -> Disclosure:
         """For an analysis that opens these other labels."""
-        if not self._search.may_narrow(2 * math.prod(self.shape)):
+        if not self._search.may_narrow:
             return Disclosure(result, {**labels, **RANKS} if self._columns else labels)
         path = "A range that holds each quantile, and a safe group of people."
         return Disclosure(result, {**labels, **RANKS, PATH: path}, [SMALL_CELLS, path])
@@ -102,13 +105,29 @@ class Quantiles(SumSet):
             rows = np.column_stack([rows, rows.sum(axis=1)])
         return {
             **self.sizes.declare(site, np.zeros((3, 0), np.int64)),
-            self.key("people"): comparable_counts(site, rows),
-            self.key("rows"): counts(rows),
+            self.key("rows"): Contribution(COUNTS, rows, comparable_counts(site, rows).representable),
+            **self._search.first_counts(site),
         }
 
     async def judge(self, party: Party, pooled: Pooled, screening: Screening) -> Verdicts:
-        self._people, self._rows = pooled[self.key("people")], pooled[self.key("rows")]
         return {}
+
+    async def start_beside(self, party: Party, guards: Callable[[Pooled], Awaitable[_Found]]) -> _Found:
+        """Gathers the survey's sums for `guards`. Meanwhile it begins in secret, as if the answer will be exact."""
+        pooled, steps = await party.sum(self.survey.add_up), []
+        self._rows, everyone = pooled[self.key("rows")], np.ones(self.shape[:2], np.bool_)
+
+        async def count() -> None:
+            too_few = await self._too_few(party, everyone, np.full(everyone.size, party.policy.min_count))
+            self._started = too_few.reshape(*self.shape)
+
+        if self._search.starts_early:
+            a, b = self._ratios(moved=False)
+            steps = [count, *self._search.first_steps(party, pooled, _neighbours((self._rows[..., None] - 1) * a, b))]
+        found: _Found = (await party.together(lambda: guards(pooled), *steps))[0]
+        if party.approximation.affected:
+            self._started = None
+        return found
 
     def shown_claims(self, shown: Bools) -> Iterator[Claim]:
         forms = tuple(map(rule.form, sorted(self._probs)))
@@ -127,9 +146,10 @@ class Quantiles(SumSet):
         """Refuses unless every group is large enough for every quantile. An approximate answer hides those instead."""
         if party.approximation.affected:
             return
-        apart = await self._spacings(party, np.ones(self.shape[:2], np.bool_))
-        needed = rule.people_needed(party.policy, self._probs, int(apart.max()))
-        if not (await rule.enough_people(party, self._people, np.array(needed))).all():
+        apart = await self._spacings(party, everyone := np.ones(self.shape[:2], np.bool_))
+        too_few = await self._too_few(party, everyone, apart)
+        if not (await party.verdicts(_VERDICT, too_few.reshape(1, -1).sum(1)))[0].all():
+            needed = rule.people_needed(party.policy, self._probs, int(apart.max()))
             many = "more rows" if self.plan.codebook.several_rows else f"at least {needed:,} people"
             raise Refused(
                 f"These quantiles need {many}, so that {party.policy.min_count} people lie on each side "
@@ -165,27 +185,36 @@ class Quantiles(SumSet):
             admitted[shown], spacings[shown] = True, self._cleared
         elif shown.any():
             spacings[shown] = await self._spacings(party, shown)
-            admitted[shown] = await self._admitted(party, shown, spacings[shown])
+            too_few = await self._too_few(party, shown, spacings[shown])
+            admitted[shown] = await party.open(_VERDICT, too_few) == 0
         if admitted.any():
-            shares["quantiles"] = await self._interpolated(party, np.argwhere(admitted), spacings)
+            shares["quantiles"] = await self._interpolated(party, admitted, spacings)
         return Release(shares, {"admitted": admitted}, suppressed=not admitted[shown].all())
 
-    async def _admitted(self, party: Party, shown: Bools, spacings: Integers) -> Bools:
+    async def _too_few(self, party: Party, among: Bools, spacings: Integers) -> Shared:
+        """A shared 1 for each quantile that one of these groups is too small for."""
+        if self._started is not None:
+            return self._started[among]
         needed = functools.cache(lambda apart: rule.people_needed_for_each(apart, self._probs))
         room = 1 + math.sqrt(party.approximation.variance) / party.policy.min_count
-        people, bounds = self._people[shown][:, None], np.array([needed(math.ceil(each * room)) for each in spacings])
+        people, bounds = self._rows[among][:, None], np.array([needed(math.ceil(each * room)) for each in spacings])
         if not party.approximation.affected:
-            return await rule.enough_people(party, people, bounds)
+            return await is_negative(party.engine, people - bounds, COUNT_BITS)
         # The analyst's probabilities set these bounds, so the true size meets only the one that any quantile needs.
         noisy = stack([self.survey.noisy_tables[Partition(each.partition.population)] for each in self._columns])
-        short = await is_negative(party.engine, noisy[:, : self.shape[1]][shown][:, None] - bounds, COUNT_BITS + 2)
-        (enough,) = await party.verdicts("verdict: ranks", short)
-        return enough & await rule.enough_people(party, people, 2 * spacings[:, None] + 1)
+        margins = [people - (2 * spacings[:, None] + 1), noisy[:, : self.shape[1]][among][:, None] - bounds]
+        short = await is_negative(party.engine, concatenate(margins, axis=1), COUNT_BITS + 2)
+        return 1 - await party.engine.multiply(1 - short[:, :1], 1 - short[:, 1:])
 
     def _ratio(self, at: int, *, moved: bool) -> tuple[int, int]:
         """A probability as a/b."""
         a, b = rule.exact(self._probs[at]).as_integer_ratio()
         return (a * _FINE_STEPS, b * _FINE_STEPS) if moved and b < _FINE_STEPS else (a, b)
+
+    def _ratios(self, *, moved: bool) -> Array:
+        """a and b, for every quantile."""
+        ratios = np.array([self._ratio(at, moved=moved) for at in range(self.shape[2])], object)
+        return np.broadcast_to(ratios.T[:, None, None], (2, *self.shape))
 
     @site_step
     def rank_noise(self, site: Site, wanted: Integers) -> Shares:
@@ -206,22 +235,23 @@ class Quantiles(SumSet):
         ranks, highest = ranks + moves[0], (self._rows[wanted[:, 0], wanted[:, 1]] - 1 - apart) * b
         for margins in (moves[1:], 0):
             room = stack([ranks - apart * b, highest - ranks]) - margins
-            beyond = await is_negative(party.engine, room, COUNT_BITS + 1 + int(b.max()).bit_length())
-            excess = await party.engine.multiply(await widen(party.engine, beyond, room.field), room)
+            beyond = await negatives(party.engine, room, COUNT_BITS + 1 + int(b.max()).bit_length())
+            excess = await party.engine.multiply(beyond, room)
             ranks = ranks - excess[0] + excess[1]
         return ranks
 
-    async def _interpolated(self, party: Party, wanted: Integers, spacings: Integers) -> Shared:
+    async def _interpolated(self, party: Party, admitted: Bools, spacings: Integers) -> Shared:
         """b times each quantile's number. Then d, the difference of its two values' segments, and d times each."""
-        cells, count = wanted[:, :2], len(wanted)
-        moved = bool(party.approximation.affected)
-        a, b = np.array([self._ratio(at, moved=moved) for at in wanted[:, 2]], object).T
-        beyond_first = (self._rows[cells[:, 0], cells[:, 1]] - 1) * a
+        moved, wanted = bool(party.approximation.affected), np.argwhere(admitted)
+        a, every_b = self._ratios(moved=moved)
+        beyond_first, b = ((self._rows[..., None] - 1) * a)[admitted], every_b[admitted]
         if moved:
-            beyond_first = await self._moved(party, wanted, beyond_first, b, spacings[tuple(cells.T)].astype(object))
-        ranks = Ranks(concatenate([beyond_first, beyond_first + (b - 1)]), np.tile(b, 2))
-        found = await self._search.find(party, np.tile(cells, (2, 1)), ranks, int(spacings.max()))
-        low, high = found[:, :count], found[:, count:]
+            beyond_first = await self._moved(party, wanted, beyond_first, b, spacings[*wanted.T[:2]].astype(object))
+        ranks = _neighbours(beyond_first.spread(self.shape, admitted), every_b)
+        found = await self._search.find(
+            party, ranks, np.repeat(admitted.ravel(), 2), int(spacings.max()), started=self._started is not None
+        )
+        low, high = found[:, ::2], found[:, 1::2]
         # If the two values differ, the rows up to the lower one number ⌊h⌋.
         weight, apart = beyond_first - (low[ROWS] - 1) * b, high[SEGMENT] - low[SEGMENT]
         factors = stack([high[NUMBER] - low[NUMBER], low[NUMBER], high[NUMBER]])
@@ -246,6 +276,12 @@ class Quantiles(SumSet):
                 found = order[~np.isnan(line[order])]
                 line[found] = np.sort(line[found])
         return values
+
+
+def _neighbours(beyond_first: Shared, b: Array) -> Ranks:
+    """⌊h⌋ and ⌈h⌉ of each quantile in turn, from b(h − 1)."""
+    both = beyond_first[..., None] + np.stack([0 * b, b - 1], axis=-1)
+    return Ranks(both.reshape(-1), np.repeat(b.ravel(), 2))
 
 
 def _excess(policy: Policy, partition: Partition, block: Block) -> Integers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,9 +19,11 @@ from protocols.formula.factors import Quantity
 from protocols.job.analysis import Plan, Release, Released
 from protocols.job.party import Party
 from protocols.job.people import Partition
+from protocols.mpc.shared import Shared
 
 WILCOXON, KRUSKAL_WALLIS = "Wilcoxon rank sum test", "Kruskal-Wallis rank sum test"
 _EXACT_BELOW = 50
+_SIDE_BY_SIDE = 8  # which bounds a party's memory
 _WORTH = 2.0
 """The mean of z² max(1, z²) for ranks, as in `design_effect`."""
 
@@ -46,7 +49,23 @@ class RankSumTest:
 
     async def release(self, party: Party, occupied: Bools) -> Release | None:
         """For groups that are all safe or empty, once their claims are recorded. None if one person stands apart."""
-        sums, ties = await self._ranks.find(party)
+        return (await self.release_each(party, [(self, occupied)]))[0]
+
+    @staticmethod
+    async def release_each(party: Party, tests: Sequence[tuple[RankSumTest, Bools]]) -> list[Release | None]:
+        """As `release`, with several tests side by side."""
+        releases = []
+        for start in range(0, len(tests), _SIDE_BY_SIDE):
+            tasks = [
+                functools.partial(test._release, party, await test._ranks.gather(party), occupied)
+                for test, occupied in tests[start : start + _SIDE_BY_SIDE]
+            ]
+            await party.require_guards()
+            releases += await party.together(*tasks)
+        return releases
+
+    async def _release(self, party: Party, gathered: Shared, occupied: Bools) -> Release | None:
+        sums, ties = await self._ranks.add_up(party.engine, gathered)
         if await midranks.one_person_apart(party, ties, occupied):
             return None
         return Release(dict(zip(self._names, sums, strict=True)))

@@ -108,9 +108,12 @@ class AllFloats:
         least, greatest = self.value(np.array([low, high])).tolist()
         if high - low > _MANY_POWERS and max(-least, greatest) < sys.float_info.max / 2:
             # Most floats in such a range are nearly zero, and most people's values are not. A few cuts allow for those.
-            few = max(parts // 4, 2)
-            by_value = least + np.arange(1, parts - few - 1) * ((greatest - least) / (parts - few - 1))
-            even = np.union1d(_numbered(by_value), _evenly(low, high, few))
+            # The others are closest near zero, as cubes are, since a codebook's limits are often generous.
+            few, nearest = max(parts // 16, 2), min(max(0.0, least), greatest)
+            reaches = [end - nearest for end in (least, greatest) if end != nearest]
+            steps = np.arange(1, each := (parts - few - 1) // len(reaches)) / max(each, 1)
+            by_value = nearest + np.outer(reaches, steps * steps * steps)
+            even = np.union1d(_numbered(by_value.ravel()), _evenly(low, high, few))
         elif (least, greatest) == (self.least, self.greatest) and high - low > _MANY_POWERS:
             # With no range to go by, most measurements still lie between 2**-8 and 2**32.
             even = _numbered(np.unique(np.ldexp(1.0, np.arange(parts - 3) * 40 // (parts - 3) - 8)))

@@ -8,26 +8,40 @@ public cuts, and how many distinct values they have in each part. The parties fi
 secret, and open it only if it holds more values than a short list takes, which is at least a safe group. It is then the
 next range. Otherwise they learn only that the part is short of that. The sites share the lists of every part, padded,
 and the parties pick the right part and the right value in secret. So nobody sees a range with less than a safe group.
+
+The first counts do not depend on the guards' verdicts. So in a search for a few hundred ranks or fewer, they come with
+the guards' own, and the parties take the first secret step while they check those. That step is dropped if the ranks
+then get noise.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from protocols.arrays import Integers
-from protocols.descriptive.ranks.selection import COUNT_BITS, Ranks, from_list, pooled_list
+from protocols.arrays import Array, Bools, Integers
+from protocols.consortium.policy import Policy
+from protocols.descriptive.ranks.selection import (
+    COUNT_BITS,
+    END,
+    LookUp,
+    Ranks,
+    first_reached,
+    from_list,
+    pooled_list,
+)
 from protocols.descriptive.ranks.sorted_values import CutValues, RankedVariable, SortedValues
 from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.engine import Engine
-from protocols.mpc.search import at_first_negative, widen
+from protocols.mpc.search import widen
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.sharing.encoding import Contribution, Encoding
 
@@ -38,10 +52,11 @@ _COUNTS, _NUMBERS = Encoding(COUNT_BITS), Encoding(64)
 MOST_PEOPLE = (1 << COUNT_BITS) - 1
 
 # The more ranks are sought, the fewer the parts of a range, and the shorter a range that is looked up whole.
-_PARTS_IN_ALL, _FEWEST_PARTS, _MOST_PARTS = 1 << 9, 16, 64
-_LOOKED_UP_IN_ALL, _SHORTEST_LOOKED_UP, _LONGEST_LOOKED_UP = 1 << 18, 1 << 7, 1 << 13
+_PARTS_IN_ALL, _FEWEST_PARTS, _MOST_PARTS = 1536, 16, 128
+_LOOKED_UP_IN_ALL, _SHORTEST_LOOKED_UP, _LONGEST_LOOKED_UP = 1 << 19, 1 << 7, 1 << 13
 # A value that many sites have is on each one's list. A list's comparisons grow with the square of its length.
 _MOST_SITES_LISTED, _LONGEST_LIST = 8, 64
+_MOST_STARTED_EARLY = 512  # ranks. Those of groups that turn out to be empty or hidden are wasted work.
 
 
 def comparable_counts(site: Site, counts: Any) -> Contribution:
@@ -50,20 +65,48 @@ def comparable_counts(site: Site, counts: Any) -> Contribution:
     return Contribution(_COMPARABLE, integers, bool((integers <= MOST_PEOPLE // len(site.terms.sites)).all()))
 
 
-def _longest_looked_up(ranks: int) -> int:
-    return min(max(_LOOKED_UP_IN_ALL // ranks, _SHORTEST_LOOKED_UP), _LONGEST_LOOKED_UP)
+class _Choice(NamedTuple):
+    """Shared, by rank and part of its range."""
+
+    chosen: Shared
+    """Whether the part holds the rank."""
+    full: Shared
+    """Whether it does, and has more values than a list takes."""
+    below: Shared
+    """The rows before it."""
+
+    def take(self, chosen: Any) -> _Choice:
+        return _Choice(*(each[chosen] for each in self))
+
+
+def _listed(policy: Policy, sites: int, safe_rows: int = 0) -> int:
+    return max(policy.min_count, min(safe_rows, _LONGEST_LIST), min(sites + 1, _MOST_SITES_LISTED))
 
 
 class OrderSearch(Part):
     """A range is a row of four integers: the column, the cell, and the numbers of its least and greatest value."""
 
-    def __init__(self, plan: Plan, columns: Sequence[RankedVariable]) -> None:
+    def __init__(self, plan: Plan, columns: Sequence[RankedVariable], cells: int, ranks: int) -> None:
+        """For so many ranks in each cell of each column. Flat arrays of ranks run in that order."""
         super().__init__(plan)
-        self._columns, self._sorted = columns, SortedValues(columns)
+        self._columns, self._sorted, self._shape = columns, SortedValues(columns), (len(columns), cells, ranks)
+        whole = [(at, cell, *each.scale.ends) for at, each in enumerate(columns) for cell in range(cells)]
+        self._whole, count = np.array(whole, np.int64).reshape(-1, 4), math.prod(self._shape)
+        self._long = self._too_long(self._whole, count)
+        self.may_narrow = bool(self._long.any())
+        self.starts_early = 0 < count <= _MOST_STARTED_EARLY and not plan.codebook.several_rows
+        narrowed = max(ranks * int(self._long.sum()), 1)
+        self._parts = min(max(_PARTS_IN_ALL // narrowed, _FEWEST_PARTS), _MOST_PARTS)
 
-    def may_narrow(self, ranks: int) -> bool:
-        """Whether a search for up to so many ranks can open any range."""
-        return any(high - low >= _longest_looked_up(ranks) for low, high in (each.scale.ends for each in self._columns))
+    def _too_long(self, ranges: Integers, ranks: int) -> Bools:
+        """To be looked up whole, in a search for so many ranks."""
+        longest = min(max(_LOOKED_UP_IN_ALL // max(ranks, 1), _SHORTEST_LOOKED_UP), _LONGEST_LOOKED_UP)
+        segments = self._segments(ranges)
+        return np.asarray((_lengths(ranges) > longest) | (segments[:, 0] != segments[:, 1]), np.bool_)
+
+    def _segments(self, ranges: Integers) -> Integers:
+        """Of both ends."""
+        return np.array([self._columns[each[0]].scale.segments(each[2:]) for each in ranges]).reshape(-1, 2)
 
     def _cuts(self, own: Sequence[int], parts: int) -> Integers:
         """From just below a range to its end. With no `parts`, each value is one. Spare parts are empty."""
@@ -82,100 +125,169 @@ class OrderSearch(Part):
             for (_, cuts), found in zip(asked, self._sorted.cut(site, at, asked, listed), strict=True):
                 yield at, cuts, found
 
+    def _counts_of_values(self, site: Site, ranges: Integers) -> Shares:
+        counts = [each.up_to[1:] for *_, each in self._cut(site, ranges, 0, 0)]
+        return {"up to each value": Contribution(_COUNTS, np.concatenate(counts))} if counts else {}
+
+    def first_counts(self, site: Site) -> Shares:
+        """For `first_steps`."""
+        if not self.starts_early:
+            return {}
+        shares, listed = (
+            self._counts_of_values(site, self._whole[~self._long]),
+            _listed(site.policy, len(site.terms.sites)),
+        )
+        return shares | (self.count_parts(site, self._whole[self._long], listed) if self.may_narrow else {})
+
     @site_step
-    def count_parts(self, site: Site, ranges: Integers, parts: int, listed: int) -> Shares:
-        found = [(cuts, each) for _, cuts, each in self._cut(site, ranges, parts, listed + 1)]
-        distinct = [np.bincount(each.places(cuts)[0], minlength=parts) for cuts, each in found]
+    def count_parts(self, site: Site, ranges: Integers, listed: int) -> Shares:
+        found = [(cuts, each) for _, cuts, each in self._cut(site, ranges, self._parts, listed + 1)]
+        distinct = [np.bincount(each.places(cuts)[0], minlength=self._parts) for cuts, each in found]
         return {
-            "counts": Contribution(_COUNTS, np.array([each.up_to for _, each in found])),
+            "up to each cut": Contribution(_COUNTS, np.array([each.up_to for _, each in found])),
             "distinct": Contribution(_COUNTS, np.array(distinct)),
         }
 
     @site_step
-    def close_in(self, site: Site, short: Integers, sparse: Integers, parts: int, listed: int) -> Shares:
-        """The counts up to each value of the `short` ranges, and the lists of each part of the `sparse` ones."""
-        counts = [each.up_to[1:] for *_, each in self._cut(site, short, 0, 0)]
-        lists = np.zeros((len(sparse), parts, listed + 1, 3), np.int64)
-        for own, (at, cuts, found) in zip(lists, self._cut(site, sparse, parts, listed), strict=True):
-            places = found.places(cuts)
-            own[places] = np.column_stack([found.values, self._columns[at].scale.segments(found.values), found.rows])
-            own[:, -1, 0] = np.bincount(places[0], minlength=parts)  # a list ends with its length
-        shares = {"counts": Contribution(_COUNTS, np.concatenate(counts))} if counts else {}
-        return shares | ({"lists": Contribution(_NUMBERS, lists.astype(object))} if lists.size else {})
+    def close_in(self, site: Site, short: Integers, sparse: Integers, listed: int) -> Shares:
+        """The counts up to each value of the `short` ranges, and the lists of each part of the `sparse` ones.
+
+        A list counts its numbers from the start of its part, which makes them shorter to compare.
+        """
+        lists = np.zeros((len(sparse), self._parts, listed + 1, END + 1), object)
+        for own, (at, cuts, found) in zip(lists, self._cut(site, sparse, self._parts, listed), strict=True):
+            parts, places = found.places(cuts)
+            numbers = found.values.astype(object) - cuts[parts] - 1
+            own[parts, places, :END] = np.column_stack(
+                [numbers, self._columns[at].scale.segments(found.values), found.rows]
+            )
+            own[np.arange(self._parts), np.bincount(parts, minlength=self._parts), END] = 1
+        shares = self._counts_of_values(site, short)
+        return shares | ({"lists": Contribution(_NUMBERS, lists[:, :, :-1])} if lists.size else {})
 
     # At the parties
 
-    async def find(self, party: Party, cells: Integers, ranks: Ranks, safe_rows: int) -> Shared:
-        """By attribute of `selection`, the value at each rank in its (column, cell). `safe_rows` hold a safe group."""
+    def first_steps(self, party: Party, pooled: Pooled, ranks: Ranks) -> Sequence[Callable[[], Awaitable[None]]]:
+        """To run side by side, and beside the guards. They open nothing but masked values."""
+        by_cell = ranks.reshape(-1, self._shape[2])
+
+        async def look_up() -> None:
+            short, cells = self._whole[~self._long], self._shape[1]
+            sizes, own = _lengths(short[::cells]).tolist(), by_cell.take(~self._long).reshape(-1, *self._shape[1:])
+            ends = (cells * each for each in itertools.accumulate(sizes))
+            tables = [
+                (pooled["up to each value"][end - cells * size : end].reshape(cells, size), own.take(at))
+                for at, (size, end) in enumerate(zip(sizes, ends, strict=True))
+            ]
+            self._first_look_up = LookUp(tables)
+            await self._first_look_up.descend(party.engine)
+
+        async def choose() -> None:
+            which = np.repeat(np.arange(self._long.sum()), self._shape[2])
+            own, listed = by_cell.take(self._long).reshape(-1), _listed(party.policy, party.sites)
+            self._first_choice = await _choose(party, pooled, which, own, listed)
+
+        return [look_up] * (not self._long.all()) + [choose] * self.may_narrow
+
+    async def find(self, party: Party, ranks: Ranks, wanted: Bools, safe_rows: int, *, started: bool) -> Shared:
+        """By attribute of `selection`, the value at each rank that is `wanted`. `safe_rows` hold a safe group.
+
+        If `started`, these are the ranks that `first_steps` had.
+        """
         await party.require_guards()
-        count, ends = len(cells), np.array([each.scale.ends for each in self._columns], np.int64)
-        ranges = np.column_stack([cells, ends[cells[:, 0]]])
-        parts = min(max(_PARTS_IN_ALL // count, _FEWEST_PARTS), _MOST_PARTS)
-        listed = max(party.policy.min_count, min(safe_rows, _LONGEST_LIST), min(party.sites + 1, _MOST_SITES_LISTED))
+        ranges, long = self._whole.repeat(self._shape[2], axis=0), self._long.repeat(self._shape[2])
+        rest = wanted & long if started else wanted
+        first = self._first_choice.take(wanted[long]) if started and rest.any() else None
+        listed, count = _listed(party.policy, party.sites, safe_rows), int(wanted.sum())
 
-        def lengths() -> Any:
-            return ranges[:, 3].astype(object) - ranges[:, 2] + 1
+        async def look_up() -> Shared:
+            return (await self._looked_up(party.engine, self._first_look_up, ranges[~long]))[:, wanted[~long]]
 
-        sparse, stops = np.zeros(count, np.bool_), []
-        while (active := np.flatnonzero((lengths() > _longest_looked_up(count)) & ~sparse)).size:
+        tasks = [lambda: self._search(party, ranges[rest], ranks.take(rest), count, listed, first), look_up]
+        sought = [np.flatnonzero(each) for each in (rest, wanted & ~rest)]
+        found: list[Shared] = await party.together(*itertools.compress(tasks, map(len, sought)))
+        return concatenate(found, axis=1)[:, np.argsort(np.concatenate(sought))]
+
+    async def _search(
+        self, party: Party, ranges: Integers, ranks: Ranks, count: int, listed: int, first: _Choice | None
+    ) -> Shared:
+        """Narrows the ranges until each is short or sparse, and then closes in."""
+        sparse, stops, engine = np.zeros(len(ranges), np.bool_), [], party.engine
+        while (active := np.flatnonzero(self._too_long(ranges, count) & ~sparse)).size:
             party.progress("searching for quantiles")
-            ranges[active], stop, chosen, below = await self._narrow(
-                party, ranges[active], ranks.take(active), parts, listed
-            )
-            sparse[active] = stop
-            stops.append((active[stop], chosen[stop], below[stop]))
+            if first:
+                choice, first = first.take(active), None
+            else:
+                distinct, which = np.unique(ranges[active], axis=0, return_inverse=True)
+                pooled = await party.sum(self.count_parts, ranges=distinct, listed=listed)
+                choice = await _choose(party, pooled, which.ravel(), ranks.take(active), listed)
+            opened = await engine.reveal(PATH, choice.full) == 1
+            for row, part in zip(active[opened.any(axis=1)], np.nonzero(opened)[1], strict=True):
+                ranges[row, 2:] = self._cuts(ranges[row].tolist(), self._parts)[part : part + 2] + np.array([1, 0])
+            sparse[active] = stop = ~opened.any(axis=1)
+            stops.append((active[stop], choice.take(stop)))
 
         short, which_short = np.unique(ranges[~sparse], axis=0, return_inverse=True)
-        stopped = np.concatenate([np.zeros(0, np.intp), *(each for each, _, _ in stops)])
+        stopped = np.concatenate([np.zeros(0, np.intp), *(each for each, _ in stops)])
         distinct, which = np.unique(ranges[stopped], axis=0, return_inverse=True)
-        pooled = await party.sum(self.close_in, short=short, sparse=distinct, parts=parts, listed=listed)
-        sizes, starts = short[:, 3] - short[:, 2] + 1, np.zeros(count, np.intp)
+        pooled, *chosen = await party.together(
+            lambda: party.sum(self.close_in, short=short, sparse=distinct, listed=listed),
+            *[lambda: widen(engine, concatenate([each.chosen for _, each in stops]), _COUNTS.field)]
+            * bool(stopped.size),
+        )
+        sizes, starts = short[:, 3] - short[:, 2] + 1, np.zeros(len(ranges), np.intp)
         starts[~sparse] = (np.cumsum(sizes) - sizes)[which_short.ravel()]
         # Ranges are padded to the longest of their batch, so those of a like length go together.
-        kinds = np.array([(length.bit_length() + 1) // 2 for length in lengths()])
+        kinds = np.array([(length.bit_length() + 1) // 2 for length in _lengths(ranges)])
         batches = [np.flatnonzero((kinds == kind) & ~sparse) for kind in np.unique(kinds[~sparse])]
-        tasks = [
-            functools.partial(self._look_up, party, pooled, starts[each], ranges[each], ranks.take(each))
-            for each in batches
-        ]
+
+        def table(batch: Integers) -> tuple[Shared, Ranks]:
+            last = (ranges[batch, 3] - ranges[batch, 2])[:, None]
+            places = starts[batch, None] + np.minimum(np.arange(last.max() + 1), last)
+            return pooled["up to each value"][places], ranks.take(batch[:, None])
+
+        tasks = []
+        if batches:
+            look_up = LookUp(list(map(table, batches)))
+            tasks.append(functools.partial(self._looked_up, engine, look_up, ranges[np.concatenate(batches)]))
         if stopped.size:
-            chosen, below = (concatenate([each[at] for each in stops]) for at in (1, 2))
-            lists = pooled.each("lists")[:, which.ravel()]
-            tasks.append(functools.partial(_pick, party.engine, lists, chosen, below, ranks.take(stopped)))
+            lists, below = pooled.each("lists")[:, which.ravel()], concatenate([each.below for _, each in stops])
+            tasks.append(
+                functools.partial(self._pick, engine, ranges[stopped], ranks.take(stopped), lists, chosen[0], below)
+            )
         found: list[Shared] = (await party.together(party.settle_flags, *tasks))[1:]
         return concatenate(found, axis=1)[:, np.argsort(np.concatenate([*batches, stopped]))]
 
-    async def _narrow(
-        self, party: Party, ranges: Integers, ranks: Ranks, parts: int, listed: int
-    ) -> tuple[Integers, Any, Shared, Shared]:
-        """The next ranges, and which stay. Then, shared: which part holds the rank, and the rows below each part."""
-        distinct, which = np.unique(ranges, axis=0, return_inverse=True)
-        pooled = await party.sum(self.count_parts, ranges=distinct, parts=parts, listed=listed)
-        counts = pooled["counts"][which.ravel()]
-        reached, full = await party.together(
-            lambda: is_negative(party.engine, ranks.shortfall(counts[:, 1:-1]), ranks.bits),
-            lambda: is_negative(party.engine, listed - pooled["distinct"], (party.sites * (listed + 1)).bit_length()),
+    async def _looked_up(self, engine: Engine, look_up: LookUp, ranges: Integers) -> Shared:
+        places, rows = await look_up.finish(engine)
+        return stack([places + ranges[:, 2], Shared.public(rows.field, self._segments(ranges)[:, 0]), rows])
+
+    async def _pick(
+        self, engine: Engine, ranges: Integers, ranks: Ranks, lists: Shared, chosen: Shared, below: Shared
+    ) -> Shared:
+        """From every site's list of the `chosen` part."""
+        cuts = np.array([self._cuts(each, self._parts) for each in ranges.tolist()]).astype(object)
+        sites, count, parts, *rest = lists.shape
+        by_part = lists.rearranged(lambda each: np.moveaxis(each, 0, 2).reshape(count, parts, -1))
+        own = (await engine.reduce(chosen[:, None] @ concatenate([by_part, below[..., None]], axis=2)))[:, 0]
+        values = await pooled_list(
+            engine, own[:, :-1].rearranged(lambda each: each.reshape(count, sites, *rest).swapaxes(0, 1))
         )
-        never = reached[:, :1] * 0
-        chosen = concatenate([reached, never + 1], axis=1) - concatenate([never, reached], axis=1)
-        opened = await party.engine.reveal(PATH, await party.engine.multiply(chosen, full[which.ravel()]))
-        narrowed = ranges.copy()
-        for row, part in np.argwhere(opened == 1).tolist():
-            narrowed[row, 2:] = self._cuts(ranges[row].tolist(), parts)[part : part + 2] + np.array([1, 0])
-        return narrowed, ~(opened == 1).any(axis=1), chosen, counts[:, :-1]
-
-    async def _look_up(self, party: Party, pooled: Pooled, starts: Integers, ranges: Integers, ranks: Ranks) -> Shared:
-        last = (ranges[:, 3] - ranges[:, 2])[:, None]
-        steps = np.minimum(np.arange(last.max() + 1), last)
-        counts, numbers = pooled["counts"][starts[:, None] + steps], ranges[:, 2:3] + steps
-        segments = [self._columns[at].scale.segments(own) for at, own in zip(ranges[:, 0], numbers, strict=True)]
-        tables = stack([*(Shared.public(counts.field, np.array(each)) for each in (numbers, segments)), counts])
-        return await at_first_negative(party.engine, ranks.shortfall(counts), ranks.bits, tables)
+        found = await from_list(engine, ranks, values, int(np.diff(cuts).max()).bit_length(), own[:, -1])
+        return concatenate([found[:1] + (chosen * (cuts[:, :-1] + 1)).sum(1), found[1:]])
 
 
-async def _pick(engine: Engine, lists: Shared, chosen: Shared, below: Shared, ranks: Ranks) -> Shared:
-    """From every site's list of the `chosen` part."""
-    chosen = await widen(engine, chosen, lists.field)
-    own = await engine.reduce((lists * chosen[:, :, None, None]).sum(2))
-    values = await pooled_list(engine, own[:, :, :-1], own[:, :, -1, 0])
-    return await from_list(engine, ranks, values, await engine.reduce((below * chosen).sum(1)))
+def _lengths(ranges: Integers) -> Array:
+    """That of a range of floats can pass 2**63."""
+    return np.asarray(ranges[:, 3].astype(object) - ranges[:, 2] + 1)
+
+
+async def _choose(party: Party, pooled: Pooled, which: Integers, ranks: Ranks, listed: int) -> _Choice:
+    """From what `count_parts` gave. `which` has each rank's range."""
+    counts = pooled["up to each cut"][which]
+    reached, full = await party.together(
+        lambda: is_negative(party.engine, ranks.shortfall(counts[:, 1:-1]), ranks.bits),
+        lambda: is_negative(party.engine, listed - pooled["distinct"], (party.sites * (listed + 1)).bit_length()),
+    )
+    chosen = first_reached(reached)
+    return _Choice(chosen, await party.engine.multiply(chosen, full.repeated(which)), counts[:, :-1])

@@ -96,7 +96,7 @@ class SortedValues:
 
     def __init__(self, columns: Sequence[RankedVariable]) -> None:
         self._columns = columns
-        self._kept: dict[int, list[list[Integers]]] = {}
+        self._kept: dict[tuple[int, bool], list[list[Integers]]] = {}
 
     def cut(self, site: Site, at: int, asked: Asked, listed: int) -> list[CutValues]:
         """Of the column `at`, with up to `listed` values of each part."""
@@ -108,13 +108,13 @@ class SortedValues:
 
     def _by_block(self, site: Site, at: int, asked: Asked, listed: int) -> Iterator[list[list[CutValues]]]:
         column = self._columns[at]
-        if site.noise and column.quantity.intricate:
+        if coarse := bool(site.noise and column.quantity.intricate):
             column = replace(
                 column, quantity=replace(column.quantity, values=functools.partial(_coarse, column.quantity))
             )
-        if at not in self._kept:
+        if (key := (at, coarse)) not in self._kept:
             members = site.people.mask(column.partition.population)
             if (len(self._kept) + 1) * site.rows.size > _VALUES_KEPT:
                 return site.rows.map(functools.partial(_cut_block, column, asked, listed), members, _BLOCK_ROWS)
-            self._kept[at] = list(site.rows.map(functools.partial(_sorted_cells, column), members, _BLOCK_ROWS))
-        return (_cut_cells(asked, listed, cells) for cells in self._kept[at])
+            self._kept[key] = list(site.rows.map(functools.partial(_sorted_cells, column), members, _BLOCK_ROWS))
+        return (_cut_cells(asked, listed, cells) for cells in self._kept[key])

@@ -78,6 +78,7 @@ AWKWARD = {
     "both zeros": (RNG.choice([-0.0, 0.0, -1.5, 2.5], 90), cohort.number()),
     "at the codebook's ends": (RNG.choice([-2.5, 7.25], 90), cohort.number(-2.5, 7.25)),
     "at the grid's ends": (RNG.choice([-2.5, 7.25], 90), cohort.number(-2.5, 7.25, 2)),
+    "a few floats around a power of two": (2 + RNG.integers(-9, 9, 90) * 2.0**-51, cohort.number(2 - 1e-14, 2 + 1e-14)),
     "one possible value": (np.full(90, 3.0), cohort.number(3, 3, 0)),
     "decimals with no range": (RNG.normal(0, 9, 90).round(2), cohort.number(decimals=2)),
     "a grid too long to use": (RNG.integers(0, 10**15, 90).astype(float), cohort.number(0, 1e15, 0)),
@@ -209,7 +210,7 @@ def test_quantiles_between_two_values(tmp_path, case, sites):
     assert found == pytest.approx(np.quantile(x, probs), rel=1e-12, abs=1e-323)
 
 
-def test_a_grid_takes_one_round_and_short_decimals_few(tmp_path_factory):
+def test_a_grid_takes_no_round_of_its_own_and_short_decimals_few(tmp_path_factory):
     x = RNG.normal(27, 4, 200).round(1)
 
     def rounds(variable):
@@ -217,8 +218,8 @@ def test_a_grid_takes_one_round_and_short_decimals_few(tmp_path_factory):
         memory.run("quantiles", variable="x")
         return memory.sites["site-0"].job.next_round - 1
 
-    assert rounds(cohort.number(10, 70, 1)) == 1
-    assert rounds(cohort.number()) <= 3
+    assert rounds(cohort.number(10, 70, 1)) == 0
+    assert rounds(cohort.number()) <= 2
 
 
 @pytest.mark.parametrize("probs", [[0], [1], [0.5, 1 - 1e-15]])
@@ -237,6 +238,22 @@ def test_ranks_need_min_count_people_on_each_side(tmp_path, people, probs):
     with pytest.raises(smpc.Refused, match=f"at least {people} people"):
         memory.run("quantiles", variable="x", probs=probs, where="serial > 0")
     assert all(label.startswith(("verdict: ", "masked")) for label, _ in memory.openings)
+
+
+def test_the_search_that_begins_beside_the_guards_shows_no_range_of_what_they_stop(tmp_path):
+    groups = ["a"] * 12 + ["b"] * 3 + ["c"] * 60 + ["d"] * 60
+    x = np.random.default_rng(6).uniform(1, 2, len(groups)) * np.repeat([1, 16, 256, 4096], [12, 3, 60, 60])
+    memory = MemoryConsortium(small_study(tmp_path, x, g=groups))
+    with ranges_asked() as asked:
+        found = values(memory.run("quantiles", variable="x", probs=[0.25, 0.75], by="g"))
+    assert found[:4] == [None] * 4  # b is unsafe, and a covers it
+    assert found[4:] == pytest.approx(np.quantile(x[15:].reshape(2, -1), [0.25, 0.75], axis=1).T.ravel())
+    assert asked and all(high >= np.float64(256).view(np.int64) for _, high in asked)
+    assert dict(memory.openings[::-1])[PATH].shape[0] == 8  # two ranks for each quantile that is shown
+    for fields in ({"where": "serial < 4"}, {"probs": 0.01}):
+        with pytest.raises(smpc.Refused):
+            memory.run("quantiles", variable="x", **fields)
+        assert PATH not in dict(memory.openings)
 
 
 def test_a_refusal_cannot_count_a_hidden_group(tmp_path):
