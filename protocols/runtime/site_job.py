@@ -146,8 +146,8 @@ class SiteJob(Site):
         for name in names:
             contribution = contributions[name]
             field, fraction_bits = contribution.encoding.field, contribution.encoding.fraction_bits
-            shares = shamir.split_to_bytes(field, contribution.integers, threshold, len(committee))
-            shape = contribution.integers.shape
+            shares = shamir.split_to_bytes(field, elements := contribution.elements, threshold, len(committee))
+            shape = elements.shape
             vectors[name] = [
                 Vector(field=field.bits, fraction_bits=fraction_bits, shape=shape, content=each) for each in shares
             ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,35 @@ class Contribution:
         bound = 1 << (self.encoding.integer_bits + self.encoding.fraction_bits)
         return self.representable and bool((abs(self.integers) < bound).all())
 
+    @property
+    def elements(self) -> Array:
+        return self.encoding.field.array(self.integers)
+
+
+class _SumsOfFloats(Contribution):
+    """Long arrays go from floats to shares with no Python integer made."""
+
+    def __init__(self, encoding: Encoding, parts: Floats) -> None:
+        vars(self).update(encoding=encoding, _parts=parts)
+
+    _parts: Floats
+
+    @functools.cached_property
+    def integers(self) -> Array:  # type: ignore[override]
+        integers = np.asarray(to_fixed(self._parts, self.encoding.fraction_bits).sum(axis=0), object)
+        integers.flags.writeable = False  # a change would not reach `elements`
+        return integers
+
+    @property
+    def in_range(self) -> bool:
+        return bool((np.abs(self._parts.sum(axis=0)) < 2.0**self.encoding.integer_bits).all())
+
+    @property
+    def elements(self) -> Array:
+        field, parts = self.encoding.field, self._parts
+        each = field.from_floats(parts, self.encoding.fraction_bits)
+        return np.asarray((each if len(parts) == 1 else field.running_sums(each, 0))[-1], each.dtype)
+
 
 def small_counts(values: Any) -> Contribution:
     return Contribution(SMALL_COUNTS, np.atleast_1d(np.asarray(values, np.int64)))
@@ -75,7 +105,7 @@ def exact_reals(parts: Floats, encoding: Encoding = REALS) -> Contribution:
     """The sum of `parts` over their first axis. Only for sums that were not rounded, or that nobody comes to see."""
     if not (np.abs(parts) < 2.0**encoding.integer_bits).all():
         return Contribution(encoding, np.zeros(parts.shape[1:], object), representable=False)
-    return Contribution(encoding, to_fixed(parts, encoding.fraction_bits).sum(axis=0))
+    return _SumsOfFloats(encoding, np.array(parts, np.float64) if len(parts) else np.zeros((1, *parts.shape[1:])))
 
 
 def reals(values: Any, encoding: Encoding = REALS) -> Contribution:

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from protocols.arrays import Array
+from protocols.arrays import Array, Floats
 from protocols.errors import ProtocolError
 from protocols.sharing import residues
 
@@ -105,6 +105,10 @@ class Field:
 
     def _reduced(self, integers: Any) -> Array:
         return np.asarray(np.asarray(integers, object) % self.modulus, object)
+
+    def from_floats(self, values: Floats, fraction_bits: int) -> Array:
+        """Times 2**fraction_bits, and rounded towards zero. For `FIELDS`, and results below half the modulus."""
+        raise NotImplementedError
 
     def integers(self, elements: Array) -> Array:
         return as_integers(elements)
@@ -199,6 +203,9 @@ class _CompiledField(Field):
         # To flip the sign bit is to add 2**63.
         np.ndarray(words.size, "<i8", raised, 0, (self.width,))[:] = words.ravel() ^ -(1 << 63)
         return self.combine([(1, raised)], -(1 << 63))
+
+    def from_floats(self, values: Floats, fraction_bits: int) -> Array:
+        return self._kernels.from_floats(values, fraction_bits)
 
     def is_zero(self, elements: Array) -> bool:
         return elements.tobytes() == bytes(elements.nbytes)

@@ -17,11 +17,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from protocols.arrays import Array
+from protocols.arrays import Array, Floats
 from protocols.sharing.jit import COUNT_LIMIT, WORD_BITS, Addresses, Memory, Unsigned, address, compiled
 
 _WORD = WORD_BITS // 8
 _MOST_TERMS = 1 << 20
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 
 
 class Kernels:
@@ -170,6 +171,28 @@ class Kernels:
     def _cut(self, result: Memory, data: Memory, size: Unsigned, stride: Unsigned, low: Unsigned, mask: Memory) -> None:
         width, ones = self._width, mask.read(self._width)
         size.each(lambda at: result.at(at, width).write(data.at(at, stride).read(width) >> low & ones, width))
+
+    def from_floats(self, values: Floats, fraction_bits: int) -> Array:
+        """Times 2**fraction_bits, and rounded towards zero. The results must be smaller than half the modulus."""
+        result, floats = np.empty(values.shape, self._type), np.asarray(values, np.float64).ravel()
+        if result.size:
+            self._compiled(self._scale)(address(result), address(floats), result.size, fraction_bits + _EXPONENT_BIAS)
+        return result
+
+    def _scale(self, result: Memory, floats: Memory, size: Unsigned, biased: Unsigned) -> None:
+        top, hidden = self._modulus.bit_length(), 1 << _MANTISSA_BITS
+
+        def element(at: Unsigned) -> None:
+            word = floats.at(at, _WORD).read(_WORD)
+            exponent, raised = word >> _MANTISSA_BITS & 2 * _EXPONENT_BIAS + 1, (word & hidden - 1) + hidden << top
+            drop, zero = at.constant(top + _MANTISSA_BITS + 2 * _EXPONENT_BIAS) - biased - exponent, at.constant(0)
+            # Zero and the subnormal floats have the exponent 0.
+            whole = exponent.if_below(1, zero, drop.if_below(top + _MANTISSA_BITS + 1, raised >> drop, zero))
+            whole = whole & (1 << top - 1) - 1
+            signed = (word >> WORD_BITS - 1).if_below(1, whole, at.constant(self._modulus) - whole)
+            self._write(result.at(at, self._width), signed)
+
+        size.each(element)
 
     def _shift_and_add(self, total: Unsigned, count: Unsigned, product: Callable[[Unsigned], Unsigned]) -> Unsigned:
         """One step of Horner's rule. The result is below twice the modulus."""

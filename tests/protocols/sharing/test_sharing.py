@@ -56,6 +56,21 @@ def test_floats_come_back_to_the_last_bit(values):
     assert encoding.to_floats(contribution.integers, encoding.REALS.fraction_bits).tolist() == values
 
 
+@pytest.mark.parametrize("bits", [(8, 10, 1), (40, 0), (60, 100), (220, 240), (100, 900)])
+@pytest.mark.parametrize("parts", [0, 1, 3])
+def test_floats_become_the_same_elements_with_and_without_integers(bits, parts):
+    rng, own = np.random.default_rng(0), encoding.Encoding(*bits)
+    values = np.ldexp(rng.uniform(-1, 1, (parts, 2, 400)), rng.integers(-bits[1] - 70, bits[0] - 1, (parts, 2, 400)))
+    values[..., :6] = 0.0, -0.0, 5e-324, -1.0, 2.0 ** -bits[1], -np.nextafter(2.0 ** -bits[1], 0)
+    contribution, expected = encoding.exact_reals(values, own), encoding.to_fixed(values, bits[1]).sum(0)
+    assert contribution.in_range and (contribution.integers == expected).all()
+    assert (own.field.integers(contribution.elements) == expected % own.field.modulus).all()
+
+
+def test_parts_that_fit_and_whose_sum_does_not_are_flagged():
+    assert not encoding.exact_reals(np.full((2, 1), 0.6 * 2.0**220)).in_range
+
+
 @pytest.mark.parametrize("value", [1e67, -1e67, np.inf, np.nan])
 def test_what_does_not_fit_is_flagged(value):
     assert not encoding.reals([1.0, value]).in_range
