@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from protocols.arrays import Array, Bits, Bools
+from protocols.arrays import Array, Bits, Bools, Floats
 
 MISSING_CODE = -1
 BLOCK_ROWS = 1 << 16
 _ROWS_AHEAD = 1 << 10
+_SPARE_VALUES = 1 << 23
 _Value = TypeVar("_Value")
+_Piece = TypeVar("_Piece")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -67,6 +70,16 @@ class Rows:
         """`function` of each block, in order. It may run in another process, so it changes nothing outside itself."""
         return map(function, self.blocks(among, size))
 
+    def scan(
+        self, function: Callable[[Iterable[Block]], _Value], among: Bools | None = None, size: int = BLOCK_ROWS
+    ) -> Iterator[_Value]:
+        """As `map`, for a function of all the blocks that lie together. There is always at least one result."""
+        yield function(self.blocks(among, size))
+
+    @property
+    def in_memory(self) -> bool:
+        return all(isinstance(column, np.ndarray) for column in self.columns.values())
+
 
 class Block:
     def __init__(self, rows: Rows, span: slice, chosen: Array | None) -> None:
@@ -80,9 +93,13 @@ class Block:
             self._columns[name] = column if self._chosen is None else column.take(self._chosen)
         return self._columns[name]
 
+    def unread(self) -> Block:
+        """The same rows, without the copies of the columns that were read."""
+        return Block(self._rows, self._span, self._chosen)
+
     def with_value(self, name: str, value: float) -> Block:
         """The same rows, as if each had this value of a variable."""
-        other = Block(self._rows, self._span, self._chosen)
+        other = self.unread()
         other._columns = self._columns | {name: np.full(self.size, value, self[name].dtype)}
         return other
 
@@ -102,6 +119,50 @@ class Block:
     def by_person(self, values: Array) -> Array:
         """The sum of `values`, whose first axis is this block's rows, for each person."""
         return by_person(self.persons, values)
+
+
+class Pieces(Generic[_Piece]):
+    """Some of a site's rows, for many passes. Each block is first prepared into the piece that the passes work on.
+
+    A piece of `width` numbers a row is kept if the rows are in memory, and it takes about as much room as they do.
+    Otherwise each pass prepares it again, where the rows lie. So no function that is given here may hold rows.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        among: Bools,
+        prepare: Callable[[Block], _Piece],
+        size: int = BLOCK_ROWS,
+        width: int | None = None,
+    ) -> None:
+        self._rows, self._among, self._prepare, self._size = rows, among, prepare, size
+        self._kept: list[_Piece] | None = None
+        room = 2 * len(rows.columns) * rows.size + _SPARE_VALUES
+        if width is not None and rows.in_memory and width * np.count_nonzero(among) <= room:
+            self._kept = list(rows.map(prepare, among, size))
+
+    def scan(self, function: Callable[[Iterable[_Piece]], _Value]) -> Iterator[_Value]:
+        """As `Rows.scan`."""
+        if self._kept is not None:
+            return iter([function(self._kept)])
+        prepare = self._prepare
+        return self._rows.scan(lambda blocks: function(map(prepare, blocks)), self._among, self._size)
+
+    def map(self, function: Callable[[_Piece], _Value]) -> list[_Value]:
+        """For results that are small."""
+        return [each for some in self.scan(lambda pieces: list(map(function, pieces))) for each in some]
+
+    def add_up(self, add: Callable[..., None], *shapes: int | tuple[int, ...]) -> list[Floats]:
+        """Tables of these shapes, to which `add(piece, *tables)` adds in place. They may be far larger than a piece."""
+
+        def tabulate(pieces: Iterable[_Piece]) -> list[Floats]:
+            tables = [np.zeros(shape) for shape in shapes]
+            for piece in pieces:
+                add(piece, *tables)
+            return tables
+
+        return functools.reduce(lambda one, other: list(map(np.add, one, other)), self.scan(tabulate))
 
 
 def by_person(persons: Array | None, values: Array) -> Array:

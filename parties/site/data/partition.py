@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -132,15 +132,15 @@ def read(loaded: Loaded, digest: bytes, name: str, span: slice) -> Array:
 def apply(
     loaded: Loaded,
     digest: bytes,
-    function: Callable[[Block], Any],
+    function: Callable[[Iterable[Block]], Any],
     names: Collection[str],
     among: Bits | None,
     size: int,
     first_position: int,
     first_person: int,
-) -> list[Any]:
-    """`Rows.map`, with only the named columns."""
+) -> Any:
+    """`Rows.scan`, with only the named columns."""
     rows = loaded.verified(digest)
     persons = None if rows.persons is None else rows.persons + first_person
     rows = Rows(rows.size, {name: rows.columns[name] for name in names}, persons=persons, first_position=first_position)
-    return list(rows.map(function, None if among is None else from_bits(among, rows.size), size))
+    return function(rows.blocks(None if among is None else from_bits(among, rows.size), size))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -49,6 +49,13 @@ class PartitionedRows(Rows):
     def map(
         self, function: Callable[[Block], _Value], among: Bools | None = None, size: int = BLOCK_ROWS
     ) -> Iterator[_Value]:
+        return itertools.chain.from_iterable(self.scan(lambda blocks: list(map(function, blocks)), among, size))
+
+    def scan(
+        self, function: Callable[[Iterable[Block]], _Value], among: Bools | None = None, size: int = BLOCK_ROWS
+    ) -> Iterator[_Value]:
+        """Each worker scans its own partitions, one at a time."""
+
         def calls() -> Iterator[tuple[Task, int]]:
             for index, (span, digest, first_person) in enumerate(self.parts):
                 if among is None or among[span].any():
@@ -56,7 +63,8 @@ class PartitionedRows(Rows):
                     firsts = span.start, first_person
                     yield Task(partition.apply, digest, function, list(self.columns), bits, size, *firsts), index
 
-        return itertools.chain.from_iterable(self.cluster.run_if_unchanged(calls()))
+        results = self.cluster.run_if_unchanged(calls())
+        return results if self.size and (among is None or among.any()) else iter([function(())])
 
 
 class _RemoteColumn(OuterColumn):

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from protocols.arrays import Array, Floats, Integers
+from protocols.arrays import Floats, Integers
 from protocols.disclosure.history.claims import Claim
 from protocols.errors import InvalidRequest
 from protocols.job.analysis import Part, Release, Released, Shares, site_step
@@ -22,6 +22,7 @@ from protocols.job.people import Group
 from protocols.job.site import Site
 from protocols.models.survival.estimation import CoxEstimation
 from protocols.models.survival.likelihood import batches, in_fixed_point
+from protocols.models.survival.sample import CoxPiece
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.fixed import MASK_ROOM
 from protocols.mpc.shared import Shared, concatenate, stack
@@ -60,16 +61,18 @@ class Concordance(Part):
     def rank(self, site: Site, spread: float) -> Shares:
         """The bins are quantiles of Student's t with two degrees of freedom, whose tails leave room for skew."""
         sample = self._cox.likelihood.sample
-        scores = np.log(sample.risks / sample.weights) / spread
-        bins = ((1 + scores / np.sqrt(2 + scores**2)) / 2 * self.bins).astype(np.intp).clip(0, self.bins - 1)
-        sets = sample.sets
+        sets, at, count, slots = sample.sets, sample.at, self.bins, sample.sets.slots
 
-        def table(slots: Integers, weights: Floats) -> Array:
-            return np.bincount(bins * sets.slots + slots, weights, self.bins * sets.slots).reshape(self.bins, -1)
+        def add(piece: CoxPiece, events: Floats, leaving: Floats, entering: Floats) -> None:
+            scores, stays = np.log(piece.risks(at) / piece.weights) / spread, piece.stays
+            firsts = ((1 + scores / np.sqrt(2 + scores**2)) / 2 * count).astype(np.intp).clip(0, count - 1) * slots
+            np.add.at(events, firsts + stays.exits, piece.event_weights)
+            np.add.at(leaving, firsts + stays.exits, piece.weights)
+            if stays.entries is not None:
+                np.add.at(entering, firsts + stays.entries, piece.weights)
 
-        self._events = table(sets.exits, sample.weights * sets.events)
-        entering = None if sets.entries is None else table(sets.entries, sample.weights)
-        others = sets.remaining(table(sets.exits, sample.weights), entering) - self._events
+        self._events, leaving, entering = np.reshape(sample.pieces.add_up(add, *[count * slots] * 3), (3, count, -1))
+        others = sets.remaining(leaving, entering) - self._events
         self._twice_below, self._others = 2 * others.cumsum(axis=0) - others, others.sum(axis=0)
         return {}
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from protocols.arrays import Array, Bools, Floats, Integers
+from protocols.arrays import Array, Bools, Floats
 from protocols.disclosure.concentration import Concentration, not_one
 from protocols.disclosure.groups import group_sizes, occupied, population_sizes, screen
 from protocols.disclosure.history.claims import Claim
@@ -27,7 +27,7 @@ from protocols.formula.factors import Split
 from protocols.formula.operations import distinct
 from protocols.job.analysis import Part, Record, Release, Released, Shares, site_step
 from protocols.job.party import Party
-from protocols.job.people import Group, Partition, variables_of
+from protocols.job.people import Group, Partition, cell_sums, variables_of
 from protocols.job.site import Site
 from protocols.models.glm.profiles import Profile, Profiles
 from protocols.models.noise import Tabulation
@@ -35,7 +35,8 @@ from protocols.models.survival.estimation import CoxEstimation
 from protocols.models.survival.landmarks import ROUND_TIMES, between, choose_chains, step_sizes
 from protocols.models.survival.likelihood import PRECISION
 from protocols.models.survival.pooled import PooledRiskSets
-from protocols.models.survival.risk_sets import RiskSets, not_a_few_events
+from protocols.models.survival.risk_sets import RiskSets, Stays, not_a_few_events
+from protocols.models.survival.sample import CoxPiece
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.shared import Shared, concatenate
@@ -118,23 +119,26 @@ class Predictions(Part):
     @site_step
     def count(self, site: Site) -> Shares:
         population, strata, width = self._cox.model.population, self._cox.strata, len(self._times) + 1
-        members = site.people.mask(population)
-        sets = self._sets = RiskSets(self._follow_up, site.rows, members, np.zeros(members.sum(), np.intp), 1)
-        # A row is at risk just after the times from `first` up to, but not including, `last`.
-        last = self._last = np.searchsorted(self._points, sets.exits, "right")
-        first = self._first = last * 0 if sets.entries is None else np.searchsorted(self._points, sets.entries)
+        levels, points = self._levels, self._points
 
-        def running(partition: Partition, steps: Integers, among: Array | None = None) -> Integers:
-            """By stratum and level: none, and then the rows up to each time."""
-            table = np.bincount(site.people.cells(partition) * width + steps, among, partition.size * width)
-            sums = table.astype(np.int64).reshape(strata.size, -1, width)[self._strata].cumsum(axis=2)
-            return np.pad(sums[..., :-1], [(0, 0), (0, 0), (1, 0)])
+        def add(stays: Stays, *tables: Floats) -> None:
+            # A row is at risk just after the times from `first` up to, but not including, `last`.
+            last = np.searchsorted(points, stays.exits, "right")
+            first = 0 if stays.entries is None else np.searchsorted(points, stays.entries)
+            for each, (entering, leaving, events) in zip(levels, tables, strict=True):
+                cells = each.codes(stays.block) * width
+                np.add.at(entering, cells + first, 1.0)
+                np.add.at(leaving, cells + last, 1.0)
+                np.add.at(events, (cells + last)[stays.events], 1.0)
 
+        everyone = RiskSets.of(self._follow_up, site, Partition(population))
+        tables = everyone.stays.add_up(add, *((3, each.size * width) for each in levels))
+        # By stratum and level: none, and then the rows up to each time. The first level is the whole stratum.
+        table = np.concatenate([each.reshape(3, strata.size, -1, width)[:, self._strata] for each in tables], axis=2)
+        entered, ended, events = (table.cumsum(axis=3) - table).astype(np.int64)
         # A row that ends may go on in the person's next one, but an event is one person's.
-        leaving = sets.events if site.people.several_rows else None
-        left = np.hstack([running(each, last, leaving) for each in self._levels])
-        staying = np.hstack([running(each, first) - running(each, last) for each in self._levels])
-        steps = [between(running(strata, last, sets.events)), between(left), staying[:, :, None].repeat(width, axis=2)]
+        left, staying = events if site.people.several_rows else ended, entered - ended
+        steps = [between(events[:, :1]), between(left), staying[:, :, None].repeat(width, axis=2)]
         people = [site.people.counts(each).reshape(strata.size, -1)[self._strata] for each in self._levels]
         return {
             "population": population_sizes(site.policy, [site.people.count(population)]),
@@ -163,11 +167,18 @@ class Predictions(Part):
 
     @site_step
     def weigh_risk_sets(self, site: Site) -> Shares:
-        strata, risks = self._cox.strata, self._likelihood.sample.risks
-        cells, sums = site.people.cells(strata), np.zeros((2, strata.size, len(self._times)))
-        for at in range(len(self._times)):
-            own = risks * ((self._first <= at) & (at < self._last))
-            sums[..., at] = [np.bincount(cells, each, strata.size) for each in (own, own * own)]
+        sample, strata, points = self._likelihood.sample, self._cox.strata, self._points
+        at, size = sample.at, self._follow_up.grid.size
+
+        def add(piece: CoxPiece, sums: Floats) -> None:
+            stays, risks = piece.stays, piece.risks(at)
+            cells, last = strata.codes(stays.block.unread()), stays.exits % size
+            first = 0 if stays.entries is None else stays.entries % size
+            for time, point in enumerate(points):
+                own = risks * ((first <= point) & (point <= last))
+                sums[..., time] += [cell_sums(cells, each, strata.size) for each in (own, own * own)]
+
+        (sums,) = sample.pieces.add_up(add, (2, strata.size, len(points)))
         totals, squares = sums[:, self._strata]
         return self._concentration.declare(totals, np.inf, lambda: squares, not_one(site.policy))
 

@@ -26,7 +26,8 @@ from protocols.models.survival import curves
 from protocols.models.survival.estimation import CoxEstimates, CoxEstimation
 from protocols.models.survival.landmarks import ROUND_TIMES, between, choose_chains, step_sizes
 from protocols.models.survival.likelihood import COORDINATE_BITS, PRECISION, SCALE_BITS
-from protocols.models.survival.risk_sets import RiskSets, counts_in
+from protocols.models.survival.risk_sets import RiskSets, Stays, counts_in
+from protocols.models.survival.sample import CoxPiece
 from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.sharing.encoding import counts
@@ -60,16 +61,19 @@ class Schoenfeld(Part):
     # At a site
 
     def _everyone(self, site: Site) -> RiskSets:
-        members = site.people.mask(self._population)
-        return RiskSets(self._follow_up, site.rows, members, site.people.cells(Partition(self._population)), 1)
+        return RiskSets.of(self._follow_up, site, Partition(self._population))
 
     @site_step
     def count(self, site: Site) -> Shares:
-        sets, width = self._everyone(site), len(self.times) + 2
-        bins = 1 + np.searchsorted(self._points, sets.exits[sets.events], "right")
-        cells = [site.people.cells(each)[sets.events] * width + bins for each in self._levels]
-        tables = [np.bincount(own, minlength=each.size * width) for own, each in zip(cells, self._levels, strict=True)]
-        events = np.concatenate(tables).reshape(-1, width).cumsum(axis=1)
+        levels, points, width = self._levels, self._points, len(self.times) + 2
+
+        def add(stays: Stays, *tables: Floats) -> None:
+            bins = 1 + np.searchsorted(points, stays.exits[stays.events], "right")
+            for each, table in zip(levels, tables, strict=True):
+                np.add.at(table, each.codes(stays.block)[stays.events] * width + bins, 1.0)
+
+        tables = self._everyone(site).stays.add_up(add, *(each.size * width for each in levels))
+        events = np.concatenate(tables).astype(np.int64).reshape(-1, width).cumsum(axis=1)
         later = np.broadcast_to((events[:, -1:] - events)[:, None], (len(events), width, width))
         people = np.concatenate([site.people.counts(each).reshape(-1) for each in self._levels])
         return {
@@ -86,13 +90,16 @@ class Schoenfeld(Part):
     @site_step
     def weigh_bins(self, site: Site, ends: Bools) -> Shares:
         sample, size = self._cox.likelihood.sample, int(ends.sum()) + 1
-        sets, sums = sample.sets, np.zeros((2, sample.size, size))
-        bins = np.searchsorted(self._points[ends], sets.exits % sets.shape[1], "right")
-        for span, z in sample.pieces():
-            squares = (z * sample.weights[span] * sets.events[span]) ** 2
-            sums += [[np.bincount(bins[span], row, size) for row in each] for each in (squares, squares**2)]
+        sets = sample.sets
+        bin_of = np.searchsorted(self._points[ends], np.arange(sets.slots) % sets.shape[1], "right")
+
+        def add(piece: CoxPiece, sums: Floats) -> None:
+            bins, squares = bin_of.take(piece.stays.exits), (piece.z * piece.event_weights) ** 2
+            sums += [[np.bincount(bins, row, size) for row in each] for each in (squares, squares**2)]
+
+        (sums,) = sample.pieces.add_up(add, (2, sample.size, size))
         declared = self._concentration.declare(sums[0], np.inf, lambda: sums[1], not_one(site.policy))
-        return declared | {"events": counts(np.bincount(bins[sets.events], minlength=size))}
+        return declared | {"events": counts(np.bincount(bin_of, sets.event_counts, size).astype(np.int64))}
 
     # At the parties
 

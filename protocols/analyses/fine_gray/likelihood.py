@@ -14,6 +14,7 @@ to the end with its full weight.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,10 +31,11 @@ from protocols.models.survival.follow_up import FollowUp
 from protocols.models.survival.likelihood import PRECISION, in_fixed_point
 from protocols.models.survival.pooled import OPENED_BITS, PooledRiskSets
 from protocols.models.survival.ranges import Ranges
-from protocols.models.survival.risk_sets import RiskSets, counts_in
+from protocols.models.survival.risk_sets import RiskSets, Timeline, counts_in
 from protocols.models.survival.ties import Breslow
 from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.shared import Shared, concatenate, stack
+from protocols.rows import Block
 
 _CENSORED, _EVENT, _COMPETING = range(3)
 # A residual has a part in r and a part in w for each way to leave. Their products take moments times r², rw and w².
@@ -91,15 +93,19 @@ class SubdistributionLikelihood(PooledRiskSets):
 
     def __init__(self, competing: Split, model: Model, follow_up: FollowUp, strata: Partition) -> None:
         super().__init__(model, follow_up, strata, efron=False)
-        self._competing, self._sums_in_slot = Partition(model.population, (competing,)), 2
+        self._competing, self._sums_in_slot = competing, 2
 
     # At a site
 
-    def _risk_sets(self, site: Site, members: Bools, line_of: Integers) -> RiskSets:
-        sets, competing = super()._risk_sets(site, members, line_of), site.people.cells(self._competing)
-        self._by_way = RiskSets(self._follow_up, site.rows, members, _EVENT * sets.events + _COMPETING * competing, 3)
-        sets.exits[competing == 1] = sets.slots - 1
-        return sets
+    def _risk_sets(self, site: Site, members: Bools) -> RiskSets:
+        event, competing = self._follow_up.event, self._competing
+
+        def way_of(block: Block) -> Integers:
+            return np.asarray(_EVENT * (event.codes(block) == 1) + _COMPETING * (competing.codes(block) == 1))
+
+        self._by_way = RiskSets(Timeline.of(self._follow_up, way_of, 3), site, members)
+        plain = Timeline.of(self._follow_up, self._strata.codes, 1)
+        return RiskSets(dataclasses.replace(plain, never_leaving=competing), site, members)
 
     def _shared_sums(self, *factors: Integers) -> Floats:
         leaving = self.sample.slot_sums(self._by_way, *factors).leaving().sum(axis=0).reshape(-1, 3, self.slots)
@@ -113,7 +119,7 @@ class SubdistributionLikelihood(PooledRiskSets):
     @site_step
     def events(self, site: Site, field_bits: int) -> Shares:
         """Any secret weights leave G alone. It moves the estimates far less than they do."""
-        leaving = np.bincount(self._by_way.exits, minlength=3 * self.slots).reshape(3, -1)
+        leaving = self._by_way.leaving.sum(axis=0).reshape(3, -1)
         at_risk = self.sample.sets.remaining(leaving.sum(axis=0), None)
         return {
             "events": counts_in(field_bits, leaving[[_EVENT, _COMPETING]] == 0),

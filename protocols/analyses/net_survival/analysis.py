@@ -115,13 +115,8 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
 
     @site_step
     def count(self, site: Site) -> Shares:
-        steps, members, lifelines = (
-            self._steps,
-            site.people.mask(self._cells.population),
-            self._expected.lifelines(site),
-        )
-        sets = RiskSets(self._follow_up, site.rows, members, site.people.cells(self._cells), self._cells.size)
-        self._weights = Weights(sets, self._edges, lambda: map(lifelines, site.rows.blocks(members)))
+        steps, sets = self._steps, RiskSets.of(self._follow_up, site, self._cells)
+        self._weights = Weights(sets, self._edges, self._expected.lifelines(site))
         at_risk = np.pad(sets.counts_at_risk().reshape(sets.shape), [(0, 0), (0, 1)])
         shares = steps.declare(site)
         shares["risk sets"] = group_sizes(site.policy, at_risk[:, steps.grid.points_before(steps.times)])

@@ -147,13 +147,15 @@ class CoxEstimation(Part):
     @site_step
     def count_events(self, site: Site) -> Shares:
         population, weights = self.model.population, self.model.weights
-        blocks = site.rows.blocks(site.people.mask(population))
+        fractional = weights is not None and any(
+            site.rows.map(lambda block: bool((weights.values(block) % 1).any()), site.people.mask(population))
+        )
         with_event = self.follow_up.with_event(population)
         events = site.people.row_count(with_event)
         return {
             "events": counts(events + count_noise(site, "events", with_event)),
             "some": flags(events),
-            "fractional": flags(weights is not None and any((weights.values(block) % 1).any() for block in blocks)),
+            "fractional": flags(fractional),
         }
 
     async def fit(self, party: Party, admitted: Admitted) -> CoxEstimates:

@@ -40,6 +40,7 @@ GRID_POINTS = 50_000
 SLOTS = 400_000
 """Points of the grid, times the strata or groups."""
 _STATUS_CODES = 10
+_ON_THE_GRID = 1e-13  # a time this close to a point, relative to its size, differs only by rounding
 _USAGE = "Write Surv(time, event) ~ terms, or Surv(start, stop, event) ~ terms for delayed entry."
 
 
@@ -73,14 +74,18 @@ class TimeGrid:
 
     def points_up_to(self, times: Floats) -> Integers:
         """How many points are at or before each time, which need not lie on the grid."""
-        return np.searchsorted(self.times, self._snapped(times), "right")
+        nearest, beyond = self._nearest(times)
+        return nearest + (beyond >= 0)
 
     def points_before(self, times: Floats) -> Integers:
-        return np.searchsorted(self.times, self._snapped(times), "left")
+        nearest, beyond = self._nearest(times)
+        return nearest + (beyond > 0)
 
-    def _snapped(self, times: Floats) -> Floats:
-        nearest = self.time(np.rint(times * self._per_unit) - self._first)
-        return np.where(abs(nearest - times) <= 1e-13 * abs(times), nearest, times)
+    def _nearest(self, times: Floats) -> tuple[Integers, Floats]:
+        """Each time's nearest point, and by how much it lies beyond that."""
+        nearest = (np.rint(times * self._per_unit) - self._first).clip(0, self.size - 1)
+        point = self.time(nearest)
+        return nearest.astype(np.intp), np.where(abs(times - point) <= _ON_THE_GRID * abs(point), 0, times - point)
 
     def round_times(self, most: int) -> Floats:
         """At most so many multiples of 1, 2 or 5 times a power of ten, strictly inside the grid."""
@@ -177,15 +182,16 @@ class FollowUp:
     def ended_by(self, time: float) -> Split:
         """Whether a row's follow-up has ended by this time."""
         (points,) = self.grid.points_up_to(np.array([time]))
+        stop, limit = self.stop, self._just_before(points)
 
         def codes(block: Block) -> Array:
-            stops = self.stop.values(block)
-            return logical_codes(self.grid.positions(np.nan_to_num(stops)) < points, np.isnan(stops))
+            stops = stop.values(block)
+            return logical_codes(stops < limit, np.isnan(stops))
 
         label = f"{self.stop.label} <= {number_text(time)}"
         if not self._plain:
             return dataclasses.replace(
-                self._read.condition(filled("A < B", A=self._stop, B=self._just_before(points))), label=label
+                self._read.condition(filled("A < B", A=self._stop, B=number(limit))), label=label
             )
         return Split(
             label,
@@ -197,20 +203,21 @@ class FollowUp:
             settles=self._settled,
         )
 
-    def _just_before(self, point: int) -> Node:
-        return number(float(self.grid.time(np.array(point - 0.5))))
+    def _just_before(self, point: int) -> float:
+        return float(self.grid.time(np.array(point - 0.5)))
 
     def at_risk(self, time: float) -> Split:
         (points,) = self.grid.points_before(np.array([time]))
+        start, stop, limit = self.start, self.stop, self._just_before(points)
 
         def codes(block: Block) -> Array:
-            stops = self.stop.values(block)
-            entered = self.start.values(block) < time if self.start else True
-            return logical_codes(entered & (self.grid.positions(np.nan_to_num(stops)) >= points), np.isnan(stops))
+            stops = stop.values(block)
+            staying = stops > limit
+            return logical_codes(staying & (start.values(block) < time) if start else staying, np.isnan(stops))
 
         label = f"{f'{self.start.label} < ' if self.start else ''}{number_text(time)} <= {self.stop.label}"
         if not self._plain:
-            parts = {"A": self._stop, "B": self._just_before(points), "C": self._start or self._stop, "D": number(time)}
+            parts = {"A": self._stop, "B": number(limit), "C": self._start or self._stop, "D": number(time)}
             condition = self._read.condition(filled("A > B & C < D" if self._start else "A > B", **parts))
             return dataclasses.replace(condition, label=label)
         return Split(

@@ -17,7 +17,7 @@ from protocols.job.site import Site
 from protocols.models.design import Members
 from protocols.models.noise import NoiseWeights, Tabulation
 from protocols.models.survival.follow_up import FollowUp, crossed
-from protocols.models.survival.risk_sets import RiskSets
+from protocols.models.survival.risk_sets import Copies, RiskSets
 from protocols.models.survival.spells import Spells
 from protocols.rows import Block
 
@@ -56,18 +56,15 @@ class Groups:
         return self.cells.cell(np.unravel_index(at, self.cells.shape))
 
     def risk_sets(self, site: Site) -> RiskSets:
-        members = site.people.mask(self.population)
-        return RiskSets(self._follow_up, site.rows, members, site.people.cells(self.cells), self.cells.size)
+        return RiskSets.of(self._follow_up, site, self.cells)
 
-    def copies(self, site: Site, *steps: Split) -> Floats | None:
+    def copies(self, site: Site, *steps: Split) -> Copies | None:
         """Each row's secret weight, if the estimates are to be approximate. `steps` divide the groups further."""
         if not (site.noise and site.noise.approximation.estimates):
             return None
         members = Members(site.rows, site.people.mask(self.population))
         weigh = NoiseWeights(site.noise, members, [Tabulation((*self._by, *steps, self._follow_up.event))])
-        copies = np.ldexp(np.concatenate([[], *site.rows.map(weigh, members.mask)]), COPY_BITS)
-        # A draw's last digits round it at random, so that the least noise is not lost.
-        return np.asarray(np.maximum(np.floor(copies + np.ldexp(copies, 24) % 1), 1))
+        return functools.partial(_whole_copies, weigh)
 
     def people(self, site: Site) -> Integers:
         """By stratum and group."""
@@ -104,6 +101,12 @@ class Groups:
             raise too_few_people(party.policy, f"Some level of {self.label}", "Merge levels, or change `where`.", what)
         await self._spells.require(party)
         return np.asarray(~small[0])
+
+
+def _whole_copies(weigh: NoiseWeights, block: Block) -> Floats:
+    copies = np.ldexp(weigh(block), COPY_BITS)
+    # A draw's last digits round it at random, so that the least noise is not lost.
+    return np.asarray(np.maximum(np.floor(copies + np.ldexp(copies, 24) % 1), 1))
 
 
 def _repeaters(partition: Partition, block: Block) -> Integers:

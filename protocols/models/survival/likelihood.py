@@ -6,7 +6,6 @@ neither the working weights nor a coordinate's information rest on a few people.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,14 +20,12 @@ from protocols.job.analysis import Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Partition
 from protocols.job.site import Site
-from protocols.models.column_moments import level_totals
-from protocols.models.design import EvaluatedBlock
 from protocols.models.elimination import combine, dot
 from protocols.models.model import Model
 from protocols.models.noise import count_noise
 from protocols.models.objective import DominanceSums, Objective, Point, Step, Tally
 from protocols.models.survival.follow_up import FollowUp
-from protocols.models.survival.risk_sets import RiskSets, encoding_in, not_a_few_events
+from protocols.models.survival.risk_sets import Copies, RiskSets, Timeline, encoding_in, not_a_few_events
 from protocols.models.survival.sample import Coordinates, CoxSample
 from protocols.mpc.fixed import MASK_ROOM, FixedPoint
 from protocols.mpc.shared import Shared, concatenate
@@ -97,22 +94,15 @@ class PartialLikelihood(Objective):
         self._set_up(Coordinates(*coordinates), people)
         self.secret = secret
         members = site.people.mask(self._model.population)
-        self._blocks = functools.partial(site.rows.blocks, members)
-        line_of = np.searchsorted(self._present, site.people.cells(self._strata))
-        sets = self._risk_sets(site, members, line_of)
+        sets = self._risk_sets(site, members)
 
-        def sample(copies: Floats | None) -> CoxSample:
-            made = CoxSample(
-                self._model, site.rows, members, sets, Coordinates(*coordinates), efron=self._efron, copies=copies
-            )
-            if self._follow_up.by_site:
-                made.centre_within_lines()
-            made.survey()
-            return made
+        def sample(copies: Copies | None) -> CoxSample:
+            given = self._model, site.rows, members, sets, Coordinates(*coordinates)
+            return CoxSample(*given, efron=self._efron, copies=copies, levels=() if copies else self._levels)
 
         self.sample = self._true = sample(None)
         if noise := self._model.noise:
-            self.sample = sample(np.concatenate([[], *site.rows.map(noise, members)]))
+            self.sample = sample(noise)
         if site.noise:
             # Each event adds the logarithm of a number at risk, so the log likelihood would count them.
             events = count_noise(site, "log likelihood", self._follow_up.with_event(self._model.population))[0]
@@ -120,8 +110,10 @@ class PartialLikelihood(Objective):
             self.sample.shift_log_likelihood(float(events * math.log(people) + rounding))
         return {}
 
-    def _risk_sets(self, site: Site, members: Bools, line_of: Integers) -> RiskSets:
-        return RiskSets(self._follow_up, site.rows, members, line_of, self.shape[0])
+    def _risk_sets(self, site: Site, members: Bools) -> RiskSets:
+        line_of, stratum_of = np.searchsorted(self._present, np.arange(self._strata.size)), self._strata.codes
+        timeline = Timeline.of(self._follow_up, lambda block: line_of.take(stratum_of(block)), self.shape[0])
+        return RiskSets(timeline, site, members)
 
     def _move(self, coefficients: Floats) -> float:
         """The largest size of log r, or infinity if the sums would be out of range."""
@@ -131,31 +123,23 @@ class PartialLikelihood(Objective):
     def tally(self, points: Sequence[Point]) -> list[Tally]:
         (point,) = points
         spread, sums = self._move(point.at), self.sample.evaluate()
-        squares = self.sample.expected_squares if self.sample is self._true else None
-        return [Tally(*sums, self._guarded(point, squares), math.isinf(spread))]
+        return [Tally(*sums, self._guarded(point), math.isinf(spread))]
 
-    def _guarded(self, point: Point, column_totals: Floats | None = None) -> DominanceSums:
-        sample, first, by_person = self._true, not point.at.any(), self._true.by_person
-        column_totals = sample.sum_expected_squares() if column_totals is None else column_totals
-        expected, levels, done = sample.expected, np.zeros((2, sum(each.size for each in self._levels))), 0
-        for block in self._blocks() if self._levels else ():
-            levels += level_totals(self._levels, EvaluatedBlock(block), expected[done : (done := done + block.size)])
-        chosen = [sample.weights * sample.sets.events, by_person(sample.risks)] if first and self._uneven else []
-        totals = np.concatenate([[expected.sum()], column_totals, levels[0], [each.sum() for each in chosen]])
-        others = np.append(levels[1], [each @ each for each in chosen])
+    def _guarded(self, point: Point) -> DominanceSums:
+        sample, first = self._true, not point.at.any()
+        working = sample.working_weights()
+        further = [working.levels]
         if first:
-            by_event = sample.information_by_event()
-            totals, others = np.append(totals, by_event[0]), np.append(others, by_event[1])
-        peak = by_person(expected).max(initial=0)
-        peaks = np.append(peak * np.append(1, sample.extents**2), others / totals[1 + self.size :])
+            further += [*([sample.weights_and_risks()] if self._uneven else []), sample.information_by_event()]
+        totals, others = np.hstack(further)
+        peaks = np.append(working.peak * np.append(1, sample.extents**2), others / totals)
 
         def squares() -> Floats:
-            parts = (by_person(z * z * expected[span], span) for span, z in sample.pieces())
-            columns = sum(((each * each).sum(axis=1) for each in parts), np.zeros(self.size))
-            columns /= 1 if first else self._model.leeway
-            return np.concatenate([[(by_person(expected) ** 2).sum()], columns, others])
+            own = sample.squared_working_weights()
+            own[1:] /= 1 if first else self._model.leeway
+            return np.append(own, others)
 
-        return DominanceSums(totals, peaks, squares)
+        return DominanceSums(np.concatenate([[working.total], working.columns, totals]), peaks, squares)
 
     @site_step
     def square_residuals(self, site: Site) -> Shares:

@@ -75,7 +75,7 @@ class PooledRiskSets(PartialLikelihood):
         sample, point, ranges = self.sample, Point(*point), Ranges(*ranges)
         spread = self._move(point.at)
         wide = spread > ORDINARY_LOG_RISK or sample.extents.max() >= 2.0**ORDINARY_COORDINATE_BITS
-        drifted = abs(sample.predictor(change)).max(initial=0) > drifts
+        drifted = sample.largest_change(change) > drifts
         unsummed = Tally(math.nan, np.zeros(0), None, self._guarded(point), math.isinf(spread))
         sums = {"risks": self._shared_sums(), "first": self._shared_sums(*self._batches(1)[0])}
         if point.informed:

@@ -1,22 +1,34 @@
 """A site's sums over the people who are at risk, and over those who have the event, at each point of the time grid.
 
 A slot is one point of the grid in one line: a stratum or a group. Arrays run over all slots, line after line.
+
+No array here runs over a site's rows. A `Timeline` places one block of rows in their slots, and each pass adds it
+to tables by slot, wherever the rows lie. What is at risk in a slot then follows from what leaves and enters.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from protocols.arrays import Array, Bools, Floats, Integers
 from protocols.consortium.policy import Policy
 from protocols.disclosure.concentration import not_one
-from protocols.models.survival.follow_up import FollowUp
-from protocols.rows import Rows
+from protocols.formula.factors import Quantity, Split
+from protocols.job.people import Partition
+from protocols.job.site import Site
+from protocols.models.survival.follow_up import FollowUp, TimeGrid
+from protocols.rows import Block, Pieces
 from protocols.sharing.encoding import COUNTS, Contribution, Encoding
+
+Copies = Callable[[Block], Floats]
+"""For how many rows each row of a block stands."""
+_Piece = TypeVar("_Piece")
 
 
 def encoding_in(field_bits: int, integer_bits: int, fraction_bits: int = 0) -> Encoding:
@@ -33,89 +45,156 @@ def not_a_few_events(policy: Policy) -> float:
     return max((policy.min_count + 1) / 2, not_one(policy))
 
 
-class RiskSets:
-    def __init__(self, follow_up: FollowUp, rows: Rows, members: Bools, line_of: Integers, lines: int) -> None:
-        """`line_of` gives each member's line."""
-        grid, size = follow_up.grid, len(line_of)
-        self.shape, self.slots = (lines, grid.size), lines * grid.size
-        self.exits, self.events = line_of * grid.size, np.zeros(size, np.bool_)
-        self.entries = self.exits.copy() if follow_up.start else None
-        """The first slot in which each person is at risk. `exits` has the last."""
-        self.persons = None if rows.persons is None else rows.persons[members]
-        done = 0
-        for block in rows.blocks(members):
-            span = slice(done, done := done + block.size)
-            stops = grid.positions(follow_up.stop.values(block))
-            self.exits[span] += stops
-            self.events[span] = follow_up.event.codes(block) == 1
-            if follow_up.start and self.entries is not None:
-                self.entries[span] += np.minimum(grid.points_up_to(follow_up.start.values(block)), stops)
-        self.event_counts = np.bincount(self.exits[self.events], minlength=self.slots)
+class Stays(NamedTuple):
+    """Where the rows of a block are at risk."""
 
-    def counts_at_risk(self, copies: Floats | None = None) -> Integers:
-        entering = None if self.entries is None else np.bincount(self.entries, copies, self.slots)
-        return self.remaining(np.bincount(self.exits, copies, self.slots), entering).astype(np.int64)
+    block: Block
+    entries: Integers | None
+    """The first slot of each, with delayed entry."""
+    exits: Integers
+    """The last."""
+    events: Bools
 
-    def counts(self, copies: Floats | None = None) -> Integers:
-        """The events, and then those at risk. Each row may stand for a whole number of `copies`."""
-        own = None if copies is None else copies[self.events]
-        events = np.bincount(self.exits[self.events], own, self.slots).astype(np.int64)
-        return np.stack([events, self.counts_at_risk(copies)])
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    """Places rows in slots. It holds no rows, and so can travel to a site's own workers."""
+
+    grid: TimeGrid
+    start: Quantity | None
+    stop: Quantity
+    event: Split
+    line_of: Callable[[Block], Integers]
+    lines: int
+    never_leaving: Split | None = None
+    """The rows that meet this condition stay at risk to the end."""
+
+    @classmethod
+    def of(cls, follow_up: FollowUp, line_of: Callable[[Block], Integers], lines: int) -> Timeline:
+        return cls(follow_up.grid, follow_up.start, follow_up.stop, follow_up.event, line_of, lines)
+
+    @property
+    def slots(self) -> int:
+        return self.lines * self.grid.size
+
+    def __call__(self, block: Block) -> Stays:
+        grid, entries = self.grid, None
+        stops, firsts = grid.positions(self.stop.values(block)), self.line_of(block) * grid.size
+        if self.start:
+            entries = firsts + np.minimum(grid.points_up_to(self.start.values(block)), stops)
+        if self.never_leaving:
+            stops[self.never_leaving.codes(block) == 1] = grid.size - 1
+        return Stays(block, entries, firsts + stops, self.event.codes(block) == 1)
 
     def remaining(self, leaving: Array, entering: Array | None) -> Array:
         """What is at risk in each slot, from what leaves after it and what enters at it."""
-        changes = leaving.reshape(-1, *self.shape).copy()
+        changes = leaving.reshape(-1, self.lines, self.grid.size).copy()
         if entering is not None:
             changes[..., :-1] -= entering.reshape(changes.shape)[..., 1:]
         return changes[..., ::-1].cumsum(axis=-1)[..., ::-1].reshape(leaving.shape)
 
-    def while_at_risk(self, values: Floats) -> Callable[[slice], Floats]:
-        """A function that gives, for some people, the sums of `values` over the slots in which each is at risk."""
+    def while_at_risk(self, values: Floats) -> Callable[[Stays], Floats]:
+        """A function that gives, for each row, the sums of `values` over the slots in which it is at risk."""
         sizes = abs(values[values != 0])
-        quanta = [] if self.entries is None else _quanta(sizes.max(initial=0), sizes.min(initial=1), self.slots)
+        quanta = _quanta(sizes.max(initial=0), sizes.min(initial=1), self.slots) if self.start else []
         parts = list(_exact_parts(values, quanta))
-        running = [part.reshape(-1, self.shape[1]).cumsum(axis=1).reshape(values.shape) for part in parts]
+        running = [part.reshape(-1, self.grid.size).cumsum(axis=1).reshape(values.shape) for part in parts]
+        earlier = list(map(np.subtract, running, parts)) if self.start else []
 
-        def sums(span: slice) -> Floats:
-            found = [each.take(self.exits[span], axis=-1) for each in running]
-            if self.entries is not None:
-                for own, each, part in zip(found, running, parts, strict=True):
-                    own -= each.take(self.entries[span], axis=-1) - part.take(self.entries[span], axis=-1)
+        def sums(stays: Stays) -> Floats:
+            found = [each.take(stays.exits, axis=-1) for each in running]
+            if stays.entries is not None:
+                for own, each in zip(found, earlier, strict=True):
+                    own -= each.take(stays.entries, axis=-1)
             return np.asarray(functools.reduce(np.add, found))
 
         return sums
 
 
 class SlotSums:
-    """Adds up several values of each person, a block of people at a time.
+    """Several values of each row, added up by the slots at which it enters and leaves.
 
     With delayed entry a risk set is a difference of two running sums, which could lose all its digits. So values are
     cut into parts that add up with no rounding (Rump, Ogita and Oishi, 2008), down to the `least` that matters.
     """
 
-    def __init__(self, sets: RiskSets, rows: int, peak: float = 0, least: float = 1) -> None:
-        self._sets = sets
-        self._quanta = [] if sets.entries is None else _quanta(peak, least, len(sets.exits))
-        self._leaving = np.zeros((len(self._quanta) + 1, rows, 2 * sets.slots))
-        self._entering = None if sets.entries is None else np.zeros((len(self._quanta) + 1, rows, sets.slots))
+    def __init__(
+        self,
+        timeline: Timeline,
+        pieces: Pieces[_Piece],
+        terms: Callable[[_Piece], tuple[Stays, Iterable[Floats | float]]],
+        count: int,
+        peak: float = 0,
+        least: float = 1,
+        rows: int = 0,
+    ) -> None:
+        """`terms` gives a piece's stays and its `count` values. None exceeds `peak`, in any of the site's `rows`."""
+        slots, late = timeline.slots, timeline.start is not None
+        quanta = _quanta(peak, least, rows) if late else []
 
-    def add(self, span: slice, values: Floats) -> None:
-        sets = self._sets
-        exits = 2 * sets.exits[span] + sets.events[span]
-        for at, part in enumerate(_exact_parts(values, self._quanta)):
-            for row, own in enumerate(part):
-                np.add.at(self._leaving[at, row], exits, own)
-                if self._entering is not None and sets.entries is not None:
-                    np.add.at(self._entering[at, row], sets.entries[span], own)
+        def add(piece: _Piece, tables: Floats) -> None:
+            stays, values = terms(piece)
+            ends = stays.exits + slots * stays.events
+            for own, each in zip(tables, values, strict=True):
+                for table, part in zip(own, _exact_parts(each, quanta), strict=True):
+                    np.add.at(table, ends, part)
+                    if stays.entries is not None:
+                        np.add.at(table[2 * slots :], stays.entries, part)
+
+        (tables,) = pieces.add_up(add, (count, len(quanta) + 1, (2 + late) * slots))
+        self._timeline, self._tables = timeline, tables.reshape(count, -1, 2 + late, slots).transpose(2, 1, 0, 3)
 
     def leaving(self) -> Floats:
         """The sums over those who are censored, and then over those with the event, by value and slot."""
-        return np.stack([self._leaving[..., kind::2].sum(axis=0) for kind in (0, 1)])
+        return np.asarray(self._tables[:2].sum(axis=1))
 
     def totals(self) -> Floats:
         """The sums over those at risk, and then over those with the event, by value and slot."""
-        censored, events = self._leaving[..., ::2], self._leaving[..., 1::2]
-        return np.stack([self._sets.remaining(censored + events, self._entering).sum(axis=0), events.sum(axis=0)])
+        censored, events, *entering = self._tables
+        at_risk = self._timeline.remaining(censored + events, entering[0] if entering else None)
+        return np.stack([at_risk.sum(axis=0), events.sum(axis=0)])
+
+
+class RiskSets:
+    """The counts of some of a site's rows, by slot."""
+
+    def __init__(self, timeline: Timeline, site: Site, members: Bools) -> None:
+        self.timeline, self.shape, self.slots = timeline, (timeline.lines, timeline.grid.size), timeline.slots
+        self.stays, self.remaining = Pieces(site.rows, members, timeline), timeline.remaining
+        self._sums: dict[Copies | None, SlotSums] = {}
+        self.leaving: Integers = self._add_up(None).leaving()[:, 0].astype(np.int64)
+        """Those who are censored, and then those with the event."""
+        self.event_counts: Integers = self.leaving[1]
+
+    @classmethod
+    def of(cls, follow_up: FollowUp, site: Site, lines: Partition) -> RiskSets:
+        """With a line for each cell."""
+        return cls(Timeline.of(follow_up, lines.codes, lines.size), site, site.people.mask(lines.population))
+
+    def _add_up(self, copies: Copies | None) -> SlotSums:
+        def terms(stays: Stays) -> tuple[Stays, list[Floats | float]]:
+            return stays, [copies(stays.block) if copies else 1.0]
+
+        if copies not in self._sums:
+            self._sums[copies] = SlotSums(self.timeline, self.stays, terms, 1)
+        return self._sums[copies]
+
+    def counts(self, copies: Copies | None = None) -> Integers:
+        """The events, and then those at risk. Each row may stand for a whole number of `copies`."""
+        return self._add_up(copies).totals()[::-1, 0].astype(np.int64)
+
+    def counts_at_risk(self, copies: Copies | None = None) -> Integers:
+        return np.asarray(self.counts(copies)[1])
+
+    def exits_by(self, split: Split, copies: Copies | None = None) -> Integers:
+        """Those who leave, by their level of a split, line and point."""
+        slots = self.slots
+
+        def add(stays: Stays, table: Floats) -> None:
+            cells = split.codes(stays.block).astype(np.intp) * slots + stays.exits
+            np.add.at(table, cells, copies(stays.block) if copies else 1.0)
+
+        return self.stays.add_up(add, len(split.levels) * slots)[0].astype(np.int64).reshape(-1, *self.shape)
 
 
 def _quanta(peak: float, least: float, terms: int) -> list[float]:
@@ -126,7 +205,7 @@ def _quanta(peak: float, least: float, terms: int) -> list[float]:
     return quanta
 
 
-def _exact_parts(values: Floats, quanta: list[float]) -> Iterator[Floats]:
+def _exact_parts(values: Any, quanta: list[float]) -> Iterator[Floats]:
     for quantum in quanta:
         rounder = 1.5 * 2.0**52 * quantum
         part = (values + rounder) - rounder

@@ -24,7 +24,7 @@ from protocols.errors import InvalidRequest
 from protocols.formula.factors import Factor, Split
 from protocols.job.analysis import Part, Plan, Released, Shares, site_step
 from protocols.job.party import Party, Pooled
-from protocols.job.people import Group, Partition
+from protocols.job.people import Group
 from protocols.job.site import Site
 from protocols.models.noise import count_noise
 from protocols.models.survival.at_risk import numbers_at_risk
@@ -33,6 +33,7 @@ from protocols.models.survival.curve_reports import with_interval
 from protocols.models.survival.follow_up import FollowUp
 from protocols.models.survival.groups import COPY_BITS, Groups
 from protocols.models.survival.landmarks import ROUND_TIMES, between, choose_chains, events_by, step_sizes
+from protocols.models.survival.risk_sets import Copies
 from protocols.mpc.shared import Shared
 from protocols.rows import Block
 from protocols.sharing.encoding import counts
@@ -111,7 +112,7 @@ class Steps(Part):
 
     def declare(self, site: Site) -> Shares:
         sets = self.sets = self.groups.risk_sets(site)
-        self._cause_of = site.people.cells(Partition(self.groups.population, (self._cause,)))
+        self._events = sets.exits_by(self._cause)
         people, rows = self.groups.sizes(site), self.groups.rows(site)
         events = events_by(self.events_of_each_cause().reshape(-1, sets.shape[1]), self.up_to)
         by_group = events.reshape(len(people), self.causes, -1)
@@ -120,7 +121,7 @@ class Steps(Part):
         if not self._given:
             rest[:, :-1] = events[:, -1:] - events[:, :-1]
         steps = np.stack(np.broadcast_arrays(between(events), rest[:, None]), axis=1)
-        self._at_risk, risk_steps = numbers_at_risk(sets, self._follow_up.grid, self.times, self._starts(site))
+        self._at_risk, risk_steps = numbers_at_risk(sets, self.times)
         self._totals = np.vstack([rows, by_group[..., -1].T])
         return self.groups.declare(site) | {
             "event steps": step_sizes(site.policy, steps),
@@ -130,16 +131,9 @@ class Steps(Part):
             "n": comparable_counts(site, rows.sum()),
         }
 
-    def _starts(self, site: Site) -> Floats | None:
-        if (start := self._follow_up.start) is None:
-            return None
-        return np.concatenate([[], *site.rows.map(start.values, site.people.mask(self.groups.population))])
-
-    def events_of_each_cause(self, copies: Floats | None = None) -> Integers:
+    def events_of_each_cause(self, copies: Copies | None = None) -> Integers:
         """By group, cause and point of the grid."""
-        sets = self.sets
-        table = np.bincount(self._cause_of * sets.slots + sets.exits, copies, (self.causes + 1) * sets.slots)
-        return table.astype(np.int64).reshape(-1, *sets.shape)[1:].swapaxes(0, 1)
+        return (self.sets.exits_by(self._cause, copies) if copies else self._events)[1:].swapaxes(0, 1)
 
     @site_step
     def count_with_noise(self, site: Site, groups: Integers, at_risk: Bools) -> Shares:
@@ -153,7 +147,7 @@ class Steps(Part):
                 self._totals[cause + 1, at] += count_noise(site, label, self.groups.with_event)[0]
         return {"at risk": counts(self._at_risk), "totals": counts(self._totals)}
 
-    def copies(self, site: Site, shown: Shown, *finer: Split) -> Floats | None:
+    def copies(self, site: Site, shown: Shown, *finer: Split) -> Copies | None:
         """Each row's secret weight, if the estimates are to be approximate. Every step has noise of its own."""
         passed = np.zeros((len(self.groups.names), len(self.times) + 1), np.intp)
         passed[shown.groups, 1:] = shown.times.cumsum(axis=1)

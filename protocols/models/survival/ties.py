@@ -38,7 +38,7 @@ def disguised_ties(noise: Noise, sets: RiskSets) -> Integers:
     """
     sizes, used = sets.event_counts, np.flatnonzero(sets.event_counts)
     if noise.approximation.estimates:
-        leaving = np.bincount(sets.exits, minlength=sets.slots)
+        leaving = sets.leaving.sum(axis=0)
         sizes = sizes + abs(noise.reals("ties", sizes.shape) * np.sqrt(leaving / SITE_VARIANCE)).astype(np.int64)
     decoys = np.rint(abs(noise.reals("decoys", (_DECOYS,))) / 4).astype(np.int64)
     if used.size:

@@ -111,7 +111,7 @@ def test_people_at_risk_at_two_times_are_counted_once(monkeypatch):
     persons, lines = np.repeat(np.arange(40), 3), rng.integers(0, 2, 120)
     cuts = np.sort(rng.integers(0, 6, (40, 6)), axis=1)
     first, last = cuts[:, ::2].ravel(), cuts[:, 1::2].ravel()
-    found = at_risk._people_at_both(lines, first, last, persons, (3, 6, 6))
+    at_risk._add_people_at_both(found := np.zeros((3, 6, 6)), lines, first, last, persons)
     for line, a, b in np.ndindex(found.shape):
         one, other = (set(persons[(lines == line) & ((first < at) & (at <= last) | (at == 0))]) for at in (a, b))
         assert found[line, a, b] == len(one & other)

@@ -1,8 +1,11 @@
 """Each pass of a model over the rows can run in another process, and takes no rows with it."""
 
 import io
+import itertools
 
 import cloudpickle
+import numpy as np
+import pandas as pd
 import pytest
 
 from protocols.job.analysis import Part
@@ -10,6 +13,7 @@ from protocols.job.site import Site
 from protocols.models.glm import strata
 from protocols.rows import Block, Rows
 from tests.conftest import FORGETFUL
+from tests.support import cohort, noisy_answers
 from tests.support.memory import MemoryConsortium
 from tests.support.oracle import assert_matches
 
@@ -21,6 +25,26 @@ REQUESTS = [
     ("propensity", {"treatment": "smoker ~ age + stage + strata(site)", "formula": "sbp"}),
     ("meta_analysis", {"formula": "died ~ age + sex", "term": "age", "family": "binomial"}),
 ]
+TIME, LATE, PLACED = "Surv(months, died)", "Surv(start, months, died)", {"age": "age", "entry": "diagnosed"}
+EXTRAS = {"test_proportional_hazards": True, "concordance": True}
+SURVIVAL = {
+    "curve": ("kaplan_meier", {"formula": f"{LATE} ~ sex", "times": [3, 5]}),
+    "test": ("log_rank", {"formula": f"{TIME} ~ stage + strata(sex)"}),
+    "pooled": ("cox", {"formula": f"{TIME} ~ age + strata(sex)", "weights": "share + 0.5"} | EXTRAS),
+    "late": ("cox", {"formula": f"{LATE} ~ age + sex", "predict": [{"age": 60, "sex": "male"}], "times": [4]}),
+    "by site": ("cox", {"formula": f"{LATE} ~ age + offset(bmi/50) + strata(site, sex)", "robust": True} | EXTRAS),
+    "fine_gray": ("fine_gray", {"formula": "Surv(months, cause) ~ age"}),
+    "incidence": ("cumulative_incidence", {"formula": "Surv(months, cause) ~ sex", "times": [3, 5]}),
+    "net": ("net_survival", {"formula": f"{TIME} ~ sex", "times": [3, 5]} | PLACED),
+    "excess": ("excess_hazard", {"formula": f"{TIME} ~ sex", "intervals": [0, 4, 8]} | PLACED),
+    "weibull": ("parametric_survival", {"formula": f"{TIME} ~ age"}),
+    "ordinal": ("glm", {"formula": "stage ~ age", "family": "ordinal"}),
+    "multinomial": ("glm", {"formula": "cause ~ age", "family": "multinomial"}),
+}
+SPELLS = {
+    "curve": ("kaplan_meier", {"formula": f"{LATE} ~ sex", "times": [3, 5]}),
+    "clustered": ("cox", {"formula": f"{LATE} ~ age + dose + strata(site)", "robust": True}),
+}
 
 
 class RowlessPickler(cloudpickle.Pickler):
@@ -29,17 +53,70 @@ class RowlessPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-@pytest.mark.parametrize(("analysis", "fields"), REQUESTS)
-def test_copies_of_the_passes_give_the_same_result(study, monkeypatch, analysis, fields):
-    members = MemoryConsortium(study, FORGETFUL | {"share_site_estimates": True})
-    expected, passes = members.run(analysis, **fields).model_dump(exclude={"job", "iterations"}), []
+def assert_same_elsewhere(members, monkeypatch, analysis, fields):
+    """As on a cluster: the rows lie in two partitions, and only a copy of a function may read their blocks."""
+    expected, passes, blocks = (
+        members.run(analysis, **fields).model_dump(exclude={"job", "iterations"}),
+        [],
+        Rows.blocks,
+    )
 
-    def elsewhere(rows, function, among=None, size=None):
+    def scan(rows, function, among=None, size=None):
         RowlessPickler(stream := io.BytesIO()).dump(function)
         passes.append(function)
-        return (cloudpickle.loads(stream.getvalue())(block) for block in rows.blocks(among, 400))
+        own = list(blocks(rows, among, 250))
+        return (cloudpickle.loads(stream.getvalue())(iter(some)) for some in (own[:2], own[2:]))
 
-    monkeypatch.setattr(Rows, "map", elsewhere)
+    def each_block(rows, function, *arguments):
+        return itertools.chain(*scan(rows, lambda some: list(map(function, some)), *arguments))
+
+    monkeypatch.setattr(Rows, "scan", scan)
+    monkeypatch.setattr(Rows, "map", each_block)
+    monkeypatch.setattr(Rows, "in_memory", False)
+    monkeypatch.setattr(Rows, "blocks", lambda *_: pytest.fail("The site fetched its rows."))
     monkeypatch.setattr(strata, "_REMEMBERED_ROWS", 0)
     assert_matches(members.run(analysis, **fields).model_dump(), expected)
     assert len(passes) > 9
+
+
+@pytest.mark.parametrize(("analysis", "fields"), REQUESTS)
+def test_copies_of_the_passes_give_the_same_result(study, monkeypatch, analysis, fields):
+    members = MemoryConsortium(study, FORGETFUL | {"share_site_estimates": True})
+    assert_same_elsewhere(members, monkeypatch, analysis, fields)
+
+
+@pytest.fixture(scope="module")
+def followed():
+    frame = cohort.generate()
+    months = np.ceil(frame.years.clip(upper=8))
+    cause = np.where(frame.died, np.where(frame.visits % 3, "cancer", "other"), "none")
+    variables = dict.fromkeys(["start", "months"], cohort.number(0, 8, 0) | {"unit": "months"})
+    variables |= {"cause": cohort.category("none", "cancer", "other")}
+    return frame.assign(months=months, start=frame.serial % 4 * months // 5, cause=cause), cohort.VARIABLES | variables
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory, followed):
+    return MemoryConsortium(cohort.with_life_table(cohort.deal(tmp_path_factory.mktemp("own"), *followed)), FORGETFUL)
+
+
+@pytest.mark.parametrize("name", SURVIVAL)
+def test_further_models_need_no_rows_at_the_site(registry, monkeypatch, name):
+    assert_same_elsewhere(registry, monkeypatch, *SURVIVAL[name])
+
+
+@pytest.mark.parametrize("name", ["curve", "test", "by site", "incidence", "net"])
+def test_nor_do_their_approximate_answers(registry, monkeypatch, name):
+    with noisy_answers.with_noise(registry):
+        assert_same_elsewhere(registry, monkeypatch, *SURVIVAL[name])
+
+
+@pytest.mark.parametrize("name", SPELLS)
+def test_a_persons_spells_stay_together(tmp_path, followed, monkeypatch, name):
+    frame, variables = followed
+    frame = frame.assign(person=frame.index, start=0, dose=frame.share)
+    longer = frame[frame.months > 2]
+    spells = [frame[frame.months <= 2], longer.assign(months=2, died=0), longer.assign(start=2, dose=1 - longer.dose)]
+    variables = variables | {"person": {"type": "identifier"}, "dose": cohort.number()}
+    study = cohort.deal(tmp_path, pd.concat(spells), variables, id="person", several_rows=True)
+    assert_same_elsewhere(MemoryConsortium(study, FORGETFUL), monkeypatch, *SPELLS[name])
