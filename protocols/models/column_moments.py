@@ -13,7 +13,7 @@ from protocols.disclosure.leverage import Finder
 from protocols.formula.factors import Quantity
 from protocols.formula.terms import Column
 from protocols.job.people import Partition
-from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, sparing_wide_terms
+from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, rough_centre, sparing_wide_terms
 from protocols.models.matrix import cell_totals
 
 
@@ -107,11 +107,8 @@ class ColumnMoments:
         """`gram` is about the first, and moments are shared about the second."""
         sums = np.zeros((2, sum(each.size for partitions in levels for each in partitions)))
         found = _Found(np.zeros(size), np.zeros(size), np.zeros((size, size)), sums, 0.0, False)
-        if first := members.first(self._block_rows):
-            for at, column in enumerate(columns):
-                if column.term.measured:
-                    values = np.asarray(first.column(column))
-                    self.centre[at] = min(max(values.mean(), values.min()), values.max())
+        if (centre := members.of_first(functools.partial(rough_centre, columns), self._block_rows)) is not None:
+            self.centre = centre
             survey = functools.partial(_Reader(layout, weights).survey, self.centre, columns[response_at], levels)
             found = functools.reduce(_Found.joined, members.map(survey, self._block_rows))
         self.low, self.high, self.gram, self._levels, self.heaviest, self.negative_weight = found

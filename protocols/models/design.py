@@ -129,6 +129,12 @@ def _lookup(columns: Sequence[Column]) -> tuple[list[Split], Integers]:
     return splits, lookup
 
 
+def rough_centre(columns: Sequence[Column], reading: EvaluatedBlock) -> Floats:
+    """The means of the measured columns in one block. That of a constant is exact."""
+    values = (np.asarray(reading.column(each) if each.term.measured else 0.0) for each in columns)
+    return np.array([min(max(each.mean(), each.min()), each.max()) for each in values])
+
+
 class Members(NamedTuple):
     """A site's rows in a model."""
 
@@ -142,8 +148,12 @@ class Members(NamedTuple):
     def total(self, function: Callable[[EvaluatedBlock], Floats], size: int, shape: int | tuple[int, ...]) -> Floats:
         return sum(self.map(function, size), np.zeros(shape))
 
-    def first(self, size: int) -> EvaluatedBlock | None:
-        return next(map(EvaluatedBlock, self.rows.blocks(self.mask, size)), None)
+    def of_first(self, function: Callable[[EvaluatedBlock], _Value], size: int) -> _Value | None:
+        """As `map`, for the first block alone."""
+        first = np.zeros(self.rows.size, np.bool_)
+        for span in itertools.islice((span for span in self.rows.spans(size) if self.mask[span].any()), 1):
+            first[span] = self.mask[span]
+        return next(Members(self.rows, first).map(function, size), None)
 
 
 def _read(function: Callable[[EvaluatedBlock], _Value], block: Block) -> _Value:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from protocols.arrays import Bools, Floats, Integers
+from protocols.arrays import Array, Bools, Floats, Integers
 from protocols.consortium.life_table import Lifelines
 from protocols.models.survival.risk_sets import Copies, RiskSets, Stays
 from protocols.rows import Block
@@ -51,7 +51,13 @@ class Weights:
         def add_block(stays: Stays, *tables: Floats) -> None:
             whole, (lines, exits) = lifelines(stays.block), np.divmod(stays.exits, points)
             entries = np.zeros_like(lines) if stays.entries is None else stays.entries % points
-            rest = lines, entries, exits + 1, stays.events, copies(stays.block) if copies else np.ones(len(lines))
+            rest: Sequence[Array] = (
+                lines,
+                entries,
+                exits + 1,
+                stays.events,
+                copies(stays.block) if copies else np.ones(len(lines)),
+            )
             for start in range(0, len(lines), step):
                 own = slice(start, start + step)
                 some = Lifelines(whole.rates, whole.strata[own], whole.ages[own], whole.years[own])

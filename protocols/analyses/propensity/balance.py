@@ -19,7 +19,7 @@ from protocols.job.analysis import Part, Shares, site_step
 from protocols.job.party import Party
 from protocols.job.people import person_sums
 from protocols.job.site import Site
-from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, column_of
+from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, column_of, rough_centre
 from protocols.models.model import Model
 from protocols.models.noise import NoiseWeights, count_noise
 from protocols.mpc.shared import Shared
@@ -106,10 +106,9 @@ class Balance(Part):
             Members(site.rows, site.people.mask(self._model.population)),
             MatrixLayout(watched, dense=True),
         )
-        size, centre = layout.block_rows(2 * len(watched)), np.zeros(len(watched))
-        if first := members.first(size):
-            matrix = layout.matrix(first)
-            centre = matrix.dense.mean(axis=1).clip(*matrix.extremes()) * [each.term.measured for each in watched]
+        size = layout.block_rows(2 * len(watched))
+        if (centre := members.of_first(functools.partial(rough_centre, watched), size)) is None:
+            centre = np.zeros(len(watched))
         add_up = functools.partial(_add_up, layout, centre, self._model.response, self._weights, self._model.noise)
         sums = members.total(add_up, size, (2, 4, 2 * len(watched) + 2))
         plain, centres = np.zeros((2, shown, 2, 2)), np.zeros((2, shown, 2))

@@ -68,7 +68,8 @@ class CoxPiece:
         return by_person(self.stays.block.persons, values.T).T
 
 
-class _Reader(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Reader:
     """Turns a block into a piece."""
 
     timeline: Timeline
@@ -106,7 +107,9 @@ class _Reader(NamedTuple):
         sums, offsets = pieces.add_up(add, (len(self.coordinates.whitening) + 1, lines), ())
         mean_offset = self.coordinates.mean_offset + float(offsets) / max(rows, 1)
         means = sums[1:] / np.where(sums[0] > 0, sums[0], 1)
-        return self._replace(line_means=means, coordinates=self.coordinates._replace(mean_offset=mean_offset))
+        return dataclasses.replace(
+            self, line_means=means, coordinates=self.coordinates._replace(mean_offset=mean_offset)
+        )
 
 
 class WorkingWeights(NamedTuple):

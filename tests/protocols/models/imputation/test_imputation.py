@@ -141,7 +141,7 @@ def test_people_who_are_seldom_imputed_into_a_level_do_not_thin_its_noise():
     split = Split("level", frozenset({"level"}), ("usual", "odd"), lambda block: block["level"])
     members = Members(rows, np.ones(level.size, bool))
     weights = NoiseWeights(None, members, [Tabulation((split,))], by_rows=True)
-    assert weights.portions(members.first(level.size))[0] == pytest.approx(1 / (8 + 200 / 50))
+    assert members.of_first(weights.portions, level.size)[0] == pytest.approx(1 / (8 + 200 / 50))
 
 
 def test_observed_values_stay_and_a_repeat_imputes_the_same(members, study):
