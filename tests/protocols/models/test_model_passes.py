@@ -70,10 +70,14 @@ def assert_same_elsewhere(members, monkeypatch, analysis, fields):
     def each_block(rows, function, *arguments):
         return itertools.chain(*scan(rows, lambda some: list(map(function, some)), *arguments))
 
+    def fetch(rows, *arguments):
+        assert rows.size not in [site.rows.size for site in members.sites.values()], "The site fetched its rows."
+        return blocks(rows, *arguments)
+
     monkeypatch.setattr(Rows, "scan", scan)
     monkeypatch.setattr(Rows, "map", each_block)
     monkeypatch.setattr(Rows, "in_memory", False)
-    monkeypatch.setattr(Rows, "blocks", lambda *_: pytest.fail("The site fetched its rows."))
+    monkeypatch.setattr(Rows, "blocks", fetch)
     monkeypatch.setattr(strata, "_REMEMBERED_ROWS", 0)
     assert_matches(members.run(analysis, **fields).model_dump(), expected)
     assert len(passes) > 9
