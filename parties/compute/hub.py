@@ -21,6 +21,7 @@ class Hub:
     def __init__(self) -> None:
         self.links: dict[str, MemberLink] = {}
         self.turn = asyncio.Lock()
+        self.cache: dict[Any, Any] = {}
         self._change = asyncio.Event()
 
     def add(self, link: MemberLink) -> None:
@@ -73,6 +74,10 @@ class JobNetwork:
     hops: int = 0
     _stage: str = ""
     _decrypting_since: float = 0.0
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        return self.hub.cache
 
     def send(self, to: int, step: int, payload: bytes) -> None:
         self.hub.send([self.terms.committee[to]], Exchange(job=self.job, step=step, payload=payload))

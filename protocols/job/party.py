@@ -31,7 +31,8 @@ SIDE_BY_SIDE = {
     ("close_in", "lists"),
     ("list_rows", "rows"),
     ("share", "estimate"),
-    ("matrices", "products and rows"),
+    ("matrices", "products"),
+    ("matrices", "rows"),
     ("vouch", "functions"),
     ("events", "events"),
     ("count", "own counts"),
@@ -47,6 +48,10 @@ class Overflow(DataError):
 
 class Network(Peers, Protocol):
     """A job's links to the other parties and to the sites."""
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """This party's own, for what saves work in later jobs. It is lost at a restart."""
 
     def tell_sites(self, vote: Vote) -> None: ...
 

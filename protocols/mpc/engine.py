@@ -36,7 +36,7 @@ from protocols.mpc.prss import Holders, Lagrange, Mask, PseudorandomMasks
 from protocols.mpc.shared import Product, Shared, Tags, concatenate, flatten, unflatten
 from protocols.mpc.verification import DIGEST_BYTES, Ledger, ProductCheck, Seal
 from protocols.sharing import shamir
-from protocols.sharing.field import STATISTICAL_BITS, Field, Shape, WeightedTerms
+from protocols.sharing.field import NARROW, STATISTICAL_BITS, Field, Shape, WeightedTerms
 
 _BYTES_AT_ONCE = 1 << 24
 
@@ -366,6 +366,18 @@ class Engine:
         shares = await self._divide(values, max(bits, drop), lambda each: values.field.shifted(each, drop))
         return Shared(values.field, shares.reshape(values.shape), values.fraction_bits - drop)
 
+    async def truncate_to_narrow(self, values: Shared | Product, drop: int, bits: int) -> Shared:
+        """As `truncate`, but gives the results' remainders in the narrow field."""
+        field = values.field
+        places = np.array([pow(2, 16 * at, NARROW.modulus) for at in range(field.width // 2)])
+
+        def remainders(elements: Array) -> Array:
+            digits = np.frombuffer(field.to_bytes(field.shifted(elements, drop)), "<u2")
+            return NARROW.array(digits.reshape(-1, len(places)) @ places)
+
+        shares = await self._divide(values, max(bits, drop), remainders, NARROW)
+        return Shared(NARROW, shares.reshape(values.shape), values.fraction_bits - drop)
+
     async def quotients(self, values: Shared | Product, divisors: Array, bits: int) -> Shared:
         """As `truncate`, for a vector and any positive integers.
 
@@ -376,7 +388,9 @@ class Engine:
             field, await self._divide(values, bits, lambda each: field.array(field.integers(each) // divisors))
         )
 
-    async def _divide(self, values: Shared | Product, bits: int, divide: Callable[[Array], Array]) -> Array:
+    async def _divide(
+        self, values: Shared | Product, bits: int, divide: Callable[[Array], Array], into: Field | None = None
+    ) -> Array:
         field, masks = values.field, self.masks
         mask_bits = bits + 1 + STATISTICAL_BITS
         opened_bits = mask_bits + len(masks.holder_sets).bit_length()
@@ -393,8 +407,9 @@ class Engine:
         if not field.is_zero(field.shifted(opened, opened_bits)):
             await self.verify()  # so that a cheat cannot pass off its error as one in the data
             raise out_of_range()
-        quotients = masks.shares(field, {holders: divide(each) for holders, each in known.items()}, -1)
-        return field.combine([(1, divide(opened)), *quotients])
+        into = into or field
+        quotients = masks.shares(into, {holders: divide(each) for holders, each in known.items()}, -1)
+        return into.combine([(1, divide(opened)), *quotients])
 
     async def convert(self, values: Shared, field: Field, bits: int) -> Shared:
         """The same values, strictly between ±2**bits, in another wide field. They pass under a mask, as an opening."""

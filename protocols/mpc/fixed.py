@@ -24,7 +24,7 @@ from protocols.sharing.field import STATISTICAL_BITS
 
 MASK_ROOM = STATISTICAL_BITS + 12
 """The bits that a field needs above the largest product, with as many parties as there can be."""
-_GAIN_BITS = 12
+GAIN_BITS = 12
 _ZERO_GROWTH = 10  # bits by which the "reciprocal" of zero can outgrow that of the smallest input
 _LOG_GUARD_BITS = 10
 _LN2 = 0.6931471805599453
@@ -45,7 +45,7 @@ def room_needed(precision: int, span: int) -> int:
 
 def room_to_invert(precision: int, condition_bits: int) -> int:
     """The bits of a field in which `invert` can work."""
-    return MASK_ROOM + 2 * precision + condition_bits + _GAIN_BITS + 2
+    return MASK_ROOM + 2 * precision + condition_bits + GAIN_BITS + 2
 
 
 class _Check(NamedTuple):
@@ -283,42 +283,17 @@ class FixedPoint:
         # The first is always the second times the matrix, which saves a hop in each step.
         both: Shared = stack([ridged, ridged * 0 + identity])[..., rows, columns]
         gains, twice = (
-            [*_gains(condition_bits, accuracy_bits)],
+            [*newton_gains(condition_bits, accuracy_bits)],
             Shared.public(matrix.field, 2 * identity[rows, columns]),
         )
         for done, gain in enumerate(gains, 1):
-            factor = ((both[0] - twice) * -gain).halved(_GAIN_BITS).repeated((..., places))
+            factor = ((both[0] - twice) * -gain).halved(GAIN_BITS).repeated((..., places))
             stepped = factor @ both[int(done == len(gains)) :][..., places]
             both = await self.rescale(stepped[..., rows, columns], self.precision, condition_bits + 2)
         inverse = both[-1][..., places]
         if checked:
             self._expect_small(await self.rescale(inverse @ ridged, self.precision, 2) - identity, 2 - accuracy_bits)
         return inverse
-
-    async def invert_by_halves(self, matrices: Shared, condition_bits: int, accuracy_bits: int, block: int) -> Shared:
-        """As `invert` with no check, by Schur complements down to this size: far fewer products, in more hops.
-
-        A complement loses what the ridge resolves, so the result is good to 2**(condition_bits − accuracy_bits).
-        """
-        if (size := matrices.shape[-1]) <= block:
-            return await self.invert(matrices, condition_bits, accuracy_bits, checked=False)
-
-        async def inverse(part: Shared) -> Shared:
-            return await self.invert_by_halves(part, condition_bits, accuracy_bits, block)
-
-        async def product(left: Shared, right: Shared) -> Shared:
-            return await self.rescale(left @ right, self.precision, condition_bits + 2)
-
-        def transposed(part: Shared) -> Shared:
-            return part.rearranged(lambda places: places.swapaxes(-1, -2))
-
-        half = size // 2
-        first, between = await inverse(matrices[..., :half, :half]), matrices[..., :half, half:]
-        weights = await product(first, between)
-        last = await inverse(matrices[..., half:, half:] - await product(transposed(between), weights))
-        mixed = await product(weights, last)
-        top = concatenate([first + await product(mixed, transposed(weights)), -mixed], -1)
-        return concatenate([top, concatenate([-transposed(mixed), last], -1)], -2)
 
     async def solve(
         self, matrix: Shared, right: Shared, condition_bits: int, high: int, accuracy_bits: int = 24
@@ -334,24 +309,24 @@ class FixedPoint:
         """
         one = 1 << self.precision
         both = stack([values, values * 0 + one])
-        for gain in _gains(condition_bits, self.precision - 8):
-            step = ((2 * one - both[0]) * gain).halved(_GAIN_BITS)
+        for gain in newton_gains(condition_bits, self.precision - 8):
+            step = ((2 * one - both[0]) * gain).halved(GAIN_BITS)
             both = await self.multiply(step, both, condition_bits + 16)
         self._expect_small(await self.multiply(both[0], one - both[0], 3), 8 - self.precision // 2)
         return both[1]
 
 
-def _gains(condition_bits: int, accuracy_bits: int) -> Iterator[int]:
-    """Steps x ← gain·x·(2 − x) / 2**_GAIN_BITS that bring every x from 2**-condition_bits to 1 close to 1."""
+def newton_gains(condition_bits: int, accuracy_bits: int) -> Iterator[int]:
+    """Steps x ← gain·x·(2 − x) / 2**GAIN_BITS that bring every x from 2**-condition_bits to 1 close to 1."""
     bits = condition_bits + accuracy_bits + 8
     one = 1 << bits
     low = one >> condition_bits
     while one - low > one >> accuracy_bits:
         high = 2 * one - low
         # Chebyshev's scaling (Pan and Schreiber, 1991) quadruples the lowest value. The top stays clear of 2.
-        gain = min((2 * one * one << _GAIN_BITS) // (one * one + low * high), (2 << _GAIN_BITS) - 16)
+        gain = min((2 * one * one << GAIN_BITS) // (one * one + low * high), (2 << GAIN_BITS) - 16)
         yield gain
-        low = gain * low * high >> (bits + _GAIN_BITS)
+        low = gain * low * high >> (bits + GAIN_BITS)
 
 
 def _newton_steps(least: float, most: float, precision: int) -> list[_NewtonStep]:
@@ -359,13 +334,13 @@ def _newton_steps(least: float, most: float, precision: int) -> list[_NewtonStep
 
     Chebyshev's scaling (Pan and Schreiber, 1991) gains two bits of range a step, where Newton's own step gains one.
     """
-    steps, unit = [], 1 << _GAIN_BITS
+    steps, unit = [], 1 << GAIN_BITS
     while (error := max(1 - least, most - 1)) > 2.0**-5:
         # The parabola keeps clear of zero at the top of the range, so that rounding cannot push a value below it.
         ends = most + max(least, most / 64)
         slope = int(2 * unit / (ends * ends / 4 + least * (ends - least)))
         constant = math.ceil(slope * ends)
-        steps.append(_NewtonStep(constant, slope, _GAIN_BITS, least))
+        steps.append(_NewtonStep(constant, slope, GAIN_BITS, least))
         least, most = (
             min(each * (constant - slope * each) for each in (least, most)) / unit,
             constant * constant / (4 * slope * unit),

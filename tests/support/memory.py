@@ -73,6 +73,7 @@ class JobWire(Wire):
     def __init__(self, position, post, consortium, terms):
         super().__init__(position, post)
         self.consortium, self.terms, self.name = consortium, terms, terms.committee[position]
+        self.cache = consortium.caches[self.name]
 
     def tell_sites(self, vote):
         for name in self.terms.sites:
@@ -179,7 +180,7 @@ class MemoryConsortium:
                 name: Aggregator(self.identities[name], manifest, read_share(self.folder / name, manifest, name))
                 for name in manifest.party_names
             }
-        self.sites, self.offline = {}, set()
+        self.sites, self.offline, self.caches = {}, set(), defaultdict(dict)
         self.restart(*self.files)
 
     def restart(self, *names):

@@ -29,9 +29,10 @@ from protocols.analyses.cohort.overlaps import VIEWS, Cells, Counting
 from protocols.arrays import Floats
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
-from protocols.disclosure.history.pooled_test import ADDED, RIDGE_BITS, dependent_columns
+from protocols.disclosure.history.pooled_test import ADDED, dependent_columns
 from protocols.job.party import Party
 from protocols.mpc.boolean import bits
+from protocols.mpc.bordering import RIDGE_BITS
 from protocols.mpc.comparison import Signs, is_negative
 from protocols.mpc.conversion import to_narrow, to_wide
 from protocols.mpc.engine import Engine

@@ -2,7 +2,8 @@
 
 Each site shares the products G of its columns, and the few different rows whose leverage at that site is high. The
 parties invert G + λ for all sites together and without each in turn, and compare each row's a'(G + λ)⁻¹a with its
-limit.
+limit. They keep the inverse for a matrix's recorded columns, so a request costs only the border that it adds. The
+inverse then goes to the narrow field, where a leverage fits though the steps towards it wrap round.
 
 Sets can depend on each other, so G may be singular, and the small ridge λ stands in for leaving those out. Then
 λ·trace((G + λ)⁻¹) counts the combinations that hold nobody. If it rises when a site is left out, some combination holds
@@ -15,43 +16,39 @@ They open one verdict for each matrix, and for one that passes, which of its set
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from protocols import limits
-from protocols.arrays import Array, Floats
+from protocols.arrays import Floats
 from protocols.disclosure.groups import capped
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
+from protocols.disclosure.history.high_rows import high_rows
+from protocols.disclosure.history.kept_inverses import KeptInverses, fingerprints
 from protocols.disclosure.history.matrix import SetMatrix
 from protocols.disclosure.history.site_side import MatrixOutline
 from protocols.disclosure.history.standard import SLACK, View
 from protocols.job.analysis import Part, Plan, Shares, site_step
-from protocols.job.party import Party
+from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
-from protocols.mpc.comparison import is_negative
+from protocols.mpc import bordering
+from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, entries, places, rounded, size_of
+from protocols.mpc.comparison import Signs
 from protocols.mpc.engine import Engine
-from protocols.mpc.fixed import FixedPoint, room_to_invert
-from protocols.mpc.shared import Shared, concatenate, flatten, stack, unflatten
-from protocols.sharing.encoding import Contribution, Encoding, to_fixed
+from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
+from protocols.sharing.encoding import Contribution, Encoding, small_counts
 
 _LABEL = "verdict: history"
-RIDGE_BITS = 13
-_CAP_BITS = 13
-"""The sites lower each eigenvalue of G to at most 2**this between them. That raises a leverage by very little."""
-_SCALE_BITS = _CAP_BITS + 1
-_CONDITION_BITS, _ACCURACY_BITS = _SCALE_BITS + RIDGE_BITS, 42
-_PRECISION = _CONDITION_BITS + _ACCURACY_BITS + 8
-_BLOCK = 12
-_ROW_BITS, _LARGEST_ENTRY = 8, 1 << 10
-_MARGIN_BITS, _LARGEST_MARGIN = 12, 22
-_FIELD_BITS = room_to_invert(_PRECISION, _CONDITION_BITS)
-_INTEGERS = Encoding(_PRECISION, spare_bits=_FIELD_BITS - Encoding(_PRECISION).pooled_bits)
+_PRODUCTS = Encoding(COUNT_BITS, spare_bits=bordering.FIELD.bits - Encoding(COUNT_BITS).pooled_bits)
+_LEVERAGE_BITS, _NULLITY_BITS, _PART_BITS = 28, 20, 15
+"""Fraction bits in the narrow field."""
+_LONGEST_ROW, _LENGTH_UNIT = 1 << 22, 8
+"""In sums of squares. The rounding of the inverse shows in a row's leverage in proportion to that."""
 _ENTRIES = 1 << 20
 """Of the rows that all sites share for one matrix."""
 ADDED = 1 / 5
@@ -73,24 +70,27 @@ class PooledTest(Part):
 
     @site_step
     def matrices(self, site: Site, keys: Sequence[Any]) -> Shares:
-        own, exact, overfull, sites = [], [], [], len(site.terms.sites)
+        triangles, prints, padded, overfull, sites = [], [], [], [], len(site.terms.sites)
         for key in (MatrixKey(*each) for each in keys):
             matrix = self._matrix_of(key)
             products = matrix.products()
-            spectrum, axes = np.linalg.eigh(products.astype(np.float64))
-            spectrum = np.where(spectrum > 1e-13 * spectrum[-1], spectrum, 0)
-            whitening = (axes / np.sqrt(spectrum + 2.0**-RIDGE_BITS)).T
-            rows, leverages = _high_rows(matrix, whitening, standard.strictest_limit(site.policy, key))
+            rows, parts, leverages = high_rows(matrix, products, standard.strictest_limit(site.policy, key))
             most, fewer = _padding(len(products), sites)
-            crowded = (leverages >= standard.limit_without_a_site(site.policy, key)).sum() > fewer
-            overfull.append(len(rows) > most or crowded or rows.max(initial=0) > _LARGEST_ENTRY << _ROW_BITS)
-            lowered = (axes * np.minimum(spectrum, 2.0**_CAP_BITS / sites)) @ axes.T
-            rows = np.pad(rows[:most] * (not overfull[-1]), ((0, max(most - len(rows), 0)), (0, 0)))
-            own += [to_fixed((lowered + lowered.T) / 2, _PRECISION - _SCALE_BITS).ravel(), rows.astype(object).ravel()]
-            exact.append(products.astype(object).ravel())
+            fitting, lengths = np.diag(products) < (1 << COUNT_BITS) // sites, (rows**2).sum(axis=1)
+            crowded = len(rows) > most or (leverages >= standard.limit_without_a_site(site.policy, key)).sum() > fewer
+            overfull.append(crowded or not fitting.all() or lengths.max(initial=0) > _LONGEST_ROW)
+            own = np.zeros((most, len(products) + 2), np.int64)
+            own[:, -1] = 1 << _PART_BITS
+            if not overfull[-1]:
+                own[: len(rows)] = np.column_stack([rows, -(-lengths // _LENGTH_UNIT), np.ldexp(parts, _PART_BITS)])
+            products = products * np.outer(fitting, fitting)
+            triangles.append(products[np.tri(len(products), dtype=np.bool_)])
+            prints.append(fingerprints(site.terms.sites.index(site.name), products))
+            padded.append(own.ravel())
         return {
-            "products and rows": Contribution(_INTEGERS, np.concatenate(own)),
-            "exact products": Contribution(_INTEGERS, np.concatenate(exact)),
+            "products": Contribution(_PRODUCTS, np.concatenate(triangles)),
+            "fingerprints": small_counts(np.concatenate(prints)),
+            "rows": small_counts(np.concatenate(padded)),
             "overfull": capped(overfull, 1),
         }
 
@@ -104,32 +104,27 @@ class PooledTest(Part):
         if not outlines:
             return {}
         party.progress("Comparing with earlier results")
-        pooled = await party.sum(self.matrices, keys=[each.key for each in outlines])
-        shared, sites = pooled.each("products and rows"), len(pooled.notes)
-        ends = np.cumsum([0, *(each.size * (each.size + _padding(each.size, sites)[0]) for each in outlines)])
-        problems = []
-        for outline, start, stop in zip(outlines, ends, ends[1:], strict=False):
-            everywhere = View(tuple(range(sites)), standard.pooled_limit(party.policy, outline.key), complete=True)
-            own_views = [everywhere, *(views if standard.guards_sites(party.policy, outline.key) else ())]
-            problems.append(_Problem(outline, own_views, shared[:, start:stop].reshape(sites, -1, outline.size)))
-        found = iter(await _leverages(party.engine, [each for problem in problems for each in problem.systems()]))
-        margins = [problem.margins(found) for problem in problems]
-        flat = list(itertools.chain.from_iterable(margins))
-        signs = unflatten(await is_negative(party.engine, flatten(flat), _MARGIN_BITS + _LARGEST_MARGIN), flat)
-        broken = [
-            _Margins(*signs[at : at + len(_Margins._fields)]) for at in range(0, len(signs), len(_Margins._fields))
-        ]
-        failures = stack([(each.leverage * each.added).sum(0) + each.confined.sum(0) for each in broken])
-        (passed,) = await party.verdicts(_LABEL, await party.engine.reduce(failures) + pooled["overfull"])
+        engine, pooled = party.engine, await party.sum(self.matrices, keys=[each.key for each in outlines])
+        problems = _problems(party, pooled, outlines, views)
+        corners = {name: (each, size) for each in problems for name, size in each.corners().items()}
+        kept = KeptInverses(party, {name: each.fingerprints[:size] for name, (each, size) in corners.items()})
+        recalled = await kept.recall(_LABEL)
+        matrices = [each.ridged[:, : entries(size)] for each, size in corners.values()]
+        found = await bordering.inverses(engine, matrices, [recalled.get(name) for name in corners])
+        inverses = dict(zip(corners, found, strict=True))
 
-        ends, places = np.cumsum([0, *(each.size**2 for each in outlines)]), np.flatnonzero(passed).tolist()
-        if not places:
+        broken = await _broken(engine, problems, inverses)
+        failures = stack([each.failures() for each in broken])
+        (passed,) = await party.verdicts(_LABEL, await engine.reduce(failures) + pooled["overfull"])
+        kept.keep(inverses)
+
+        if not (chosen := np.flatnonzero(passed).tolist()):
             return {}
-        exact = [pooled["exact products"][ends[at] : ends[at + 1]].reshape(outlines[at].size, -1) for at in places]
-        dependent = await dependent_columns(party.engine, exact)
-        surplus = stack([broken[at].nullity[len(own)] for at, own in zip(places, dependent, strict=True)])
+        exact = [problems[at].products[0, places(outlines[at].size)] for at in chosen]
+        dependent = await dependent_columns(engine, exact)
+        surplus = stack([broken[at].nullity[len(own)] for at, own in zip(chosen, dependent, strict=True)])
         (confirmed,) = await party.verdicts(_LABEL, surplus)
-        return {outlines[at].key: own for at, own, ok in zip(places, dependent, confirmed, strict=True) if ok}
+        return {outlines[at].key: own for at, own, ok in zip(chosen, dependent, confirmed, strict=True) if ok}
 
 
 class _Margins(NamedTuple):
@@ -138,136 +133,137 @@ class _Margins(NamedTuple):
     leverage: Shared
     """For each view and row: the limit less the leverage."""
     added: Shared
-    """The same for what was added to the unchecked sets. A row fails if both are negative."""
+    """The same for what was added to the unchecked sets, if there are any. A row then fails if both are negative."""
     confined: Shared
     """For each view that must be complete: whether it lacks a combination that holds somebody."""
     nullity: Shared
     """For each number from zero up: whether more combinations than that seem to hold nobody."""
 
+    def failures(self) -> Product:
+        """From the signs."""
+        rows = self.leverage * self.added if self.added.size else self.leverage.as_product()
+        return rows.sum(0) + self.confined.sum(0)
 
-class _System(NamedTuple):
-    products: Shared
-    """For each view."""
-    rows: list[Shared]
+
+class _Measures(NamedTuple):
+    """Of a matrix, or of its unchecked columns."""
+
+    leverages: Shared
+    """For each view's rows in turn."""
+    nullities: Shared
+    """For each view, how many combinations hold nobody."""
 
 
-class _Problem(NamedTuple):
-    outline: MatrixOutline
-    views: Sequence[View]
-    shared: Shared
-    """Each site's products, and then its rows."""
-
-    def _rows(self) -> list[Shared]:
-        size = self.outline.size
-        stops = [None, *[size + _padding(size, len(self.shared))[1]] * len(self.views[1:])]
-        return [
-            self.shared[list(view.sites), size:stop].reshape(-1, size).halved(_ROW_BITS)
-            for view, stop in zip(self.views, stops, strict=True)
+class _Problem:
+    def __init__(
+        self, outline: MatrixOutline, views: Sequence[View], products: Shared, fingerprints: Shared, rows: Shared
+    ) -> None:
+        """`products` and `rows` are by site. A row ends with its length, and with its part of the limit."""
+        self.outline, self._views, self.fingerprints = outline, views, fingerprints
+        self.products = stack([products[list(view.sites)].sum(0) for view in views])
+        self.ridged = bordering.with_ridge(self.products)
+        most, fewer = _padding(outline.size, len(rows))
+        self._rows = rows.reshape(len(rows) * most, -1)
+        self._tested = [
+            np.add.outer(most * np.array(view.sites), np.arange(fewer if at else most)).ravel()
+            for at, view in enumerate(views)
         ]
 
-    def systems(self) -> Iterator[_System]:
-        """That of all columns, and then that of the unchecked ones if there are any."""
-        size, rows = self.outline.size, self._rows()
-        products = stack([self.shared[list(view.sites), :size].sum(0) for view in self.views]).halved(_PRECISION)
-        for count in filter(None, (size, self.outline.unchecked)):
-            yield _System(products[:, :count, :count], [each[:, :count] for each in rows])
+    def name(self, size: int) -> Hashable:
+        """Of the inverse of the recorded columns, or of fewer."""
+        return self.outline.key, tuple(view.sites for view in self._views), size == self.outline.recorded
 
-    def margins(self, found: Iterator[tuple[Shared, Shared]]) -> _Margins:
-        """From what `_leverages` found for its `systems`."""
-        leverages, nullities = next(found)
-        bounds: Floats = np.repeat([view.limit for view in self.views], [len(each) for each in self._rows()])
-        added, deficits = leverages * 0 - 1, nullities[1:] - nullities[0]
-        if self.outline.unchecked:
-            before, lacking = next(found)
-            added = to_fixed(np.asarray(bounds * ADDED), _MARGIN_BITS) - (leverages - before)
-            deficits = deficits - (lacking[1:] - lacking[0])
+    def corners(self) -> dict[Hashable, int]:
+        """The sizes of those that are worth keeping."""
+        return {self.name(size): size for size in (self.outline.recorded, self.outline.unchecked) if size}
+
+    def solved(self, inverse: Shared) -> Product:
+        """Each view's rows, times its inverse."""
+        grid = places(size_of(inverse))
+        return concatenate(
+            [self._rows[own, : len(grid)] @ inverse.repeated((at, grid)) for at, own in enumerate(self._tested)]
+        )
+
+    def leverages(self, solved: Shared) -> Product:
+        return (solved * self._rows[:, : solved.shape[1]].repeated(np.concatenate(self._tested))).sum(1)
+
+    def margins(self, now: _Measures, before: _Measures | None, keys: int) -> _Margins:
+        """The more `keys` a mask has, the coarser is the rounding."""
+        rows = self._rows[np.concatenate(self._tested), -2:]
+        bounds = np.repeat([view.limit for view in self._views], [len(each) for each in self._tested])
+        # That is over five standard deviations of the rounding, also in a difference of two leverages.
+        rounding = rows[:, 0] * (_LENGTH_UNIT * math.ceil(4 * math.sqrt(keys)))
+
+        def allowed(limits: Floats) -> Shared:
+            # A limit above 2 stands for none, and no row's leverage is above 1.
+            factors = np.ldexp(limits * (limits <= 2), _LEVERAGE_BITS - _PART_BITS).astype(np.int64)
+            return rows[:, 1] * factors - rounding + (limits > 2) * (3 << _LEVERAGE_BITS)
+
+        added, deficits = now.leverages[:0], now.nullities[1:] - now.nullities[0]
+        if before:
+            added = allowed(bounds * ADDED) - (now.leverages - before.leverages)
+            deficits = deficits - (before.nullities[1:] - before.nullities[0])
+        slack = int(SLACK * 2**_NULLITY_BITS)
         return _Margins(
-            to_fixed(bounds, _MARGIN_BITS) - leverages,
+            allowed(bounds) - now.leverages,
             added,
-            int(SLACK * 2**_MARGIN_BITS) - deficits[np.flatnonzero([view.complete for view in self.views[1:]])],
-            to_fixed(np.arange(SLACK, self.outline.size + 1, dtype=np.float64), _MARGIN_BITS) - nullities[0],
+            slack - deficits[np.flatnonzero([view.complete for view in self._views[1:]])],
+            slack + (np.arange(self.outline.size + 1) << _NULLITY_BITS) - now.nullities[0],
         )
 
 
-async def _leverages(engine: Engine, systems: Sequence[_System]) -> list[tuple[Shared, Shared]]:
-    """For each system: those of each view's rows in turn, and for each view how many combinations hold nobody."""
-    fixed = FixedPoint(engine, _PRECISION)
-    inverses = [each.halved(_SCALE_BITS) for each in await _inverses(fixed, [each.products for each in systems])]
-    solutions = [
-        concatenate([rows @ own[at] for at, rows in enumerate(each.rows)])
-        for each, own in zip(systems, inverses, strict=True)
-    ]
-    sums = []
-    for each, own, solved in zip(
-        systems, inverses, unflatten(await engine.reduce(flatten(solutions)), solutions), strict=True
-    ):
-        leverages, every = (solved * concatenate(each.rows)).sum(1), np.arange(own.shape[-1])
-        traces = own[:, every, every].sum(1).halved(RIDGE_BITS)
-        sums += [leverages, traces.with_fraction_bits(leverages.fraction_bits).as_product()]
-    found = unflatten(await fixed.rescale(flatten(sums), _MARGIN_BITS, _LARGEST_MARGIN - 1), sums)
-    return list(zip(found[::2], found[1::2], strict=True))
+def _problems(party: Party, pooled: Pooled, outlines: Sequence[MatrixOutline], views: Sequence[View]) -> list[_Problem]:
+    products, rows, sites = pooled.each("products"), pooled.each("rows"), len(pooled.notes)
+    sizes = [(entries(each.size), each.size, (each.size + 2) * _padding(each.size, sites)[0]) for each in outlines]
+    problems = []
+    for outline, (starts, stops) in zip(outlines, itertools.pairwise(np.cumsum([(0, 0, 0), *sizes], 0)), strict=True):
+        everywhere = View(tuple(range(sites)), standard.pooled_limit(party.policy, outline.key), complete=True)
+        own_views = [everywhere, *(views if standard.guards_sites(party.policy, outline.key) else ())]
+        one, two, three = map(slice, starts, stops)
+        problems.append(_Problem(outline, own_views, products[:, one], pooled["fingerprints"][two], rows[:, three]))
+    return problems
 
 
-async def _inverses(fixed: FixedPoint, stacks: Sequence[Shared]) -> list[Shared]:
-    """Matrices that take as many halvings are padded to one size, and so share each message."""
-    classes: dict[int, list[int]] = defaultdict(list)
-    for at, each in enumerate(stacks):
-        classes[((each.shape[-1] - 1) // _BLOCK).bit_length()].append(at)
+async def _broken(engine: Engine, problems: Sequence[_Problem], corners: dict[Hashable, Shared]) -> list[_Margins]:
+    """For each margin, shares of 1 if it is negative, and else of 0."""
+    recorded = [corners.get(each.name(each.outline.recorded)) for each in problems]
+    inverses = await bordering.bordered(engine, [each.ridged for each in problems], recorded, rough=True)
+    unchecked = [each for each in problems if each.outline.unchecked]
+    inverses += [corners[each.name(each.outline.unchecked)].as_product() for each in unchecked]
+    measures = await _measured(engine, [*problems, *unchecked], inverses)
+    before = dict(zip(unchecked, measures[len(problems) :], strict=True))
+    keys = len(engine.masks.holder_sets)
+    margins = [each.margins(now, before.get(each), keys) for each, now in zip(problems, measures, strict=False)]
+    flat = list(itertools.chain.from_iterable(margins))
+    signs = iter(unflatten(await Signs(engine).secretly_negative(flatten(flat)), flat))
+    return [_Margins(*itertools.islice(signs, len(each))) for each in margins]
 
-    async def invert(places: list[int]) -> dict[int, Shared]:
-        size = max(stacks[at].shape[-1] for at in places)
-        corners = {at: (slice(None), *[slice(stacks[at].shape[-1])] * 2) for at in places}
-        padded = concatenate([stacks[at].spread((len(stacks[at]), size, size), corners[at]) for at in places])
-        inverses = await fixed.invert_by_halves(padded, _CONDITION_BITS, _ACCURACY_BITS, _BLOCK)
-        ends = np.cumsum([len(stacks[at]) for at in places])
-        return {at: inverses[end - len(stacks[at]) : end][corners[at]] for at, end in zip(places, ends, strict=True)}
 
-    found = await fixed.engine.together(*(functools.partial(invert, places) for places in classes.values()))
-    return [inverse for _, inverse in sorted(each for own in found for each in own.items())]
+async def _measured(engine: Engine, problems: Sequence[_Problem], inverses: Sequence[Product]) -> list[_Measures]:
+    traces = [each[:, places(size_of(each)).diagonal()].sum(1).halved(RIDGE_BITS) for each in inverses]
+    nullities = await rounded(engine, traces, _NULLITY_BITS, limits.SECRET_HISTORY_SETS.bit_length(), narrow=True)
+    narrow = await rounded(engine, inverses, _LEVERAGE_BITS, bordering.LARGEST_INVERSE, narrow=True)
+    products = [each.solved(inverse) for each, inverse in zip(problems, narrow, strict=True)]
+    solved = unflatten(await engine.reduce(flatten(products)), products)
+    products = [each.leverages(own) for each, own in zip(problems, solved, strict=True)]
+    leverages = unflatten(await engine.reduce(flatten(products)), products)
+    return list(map(_Measures, leverages, nullities))
 
 
 async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[list[int]]:
     """Those that follow from earlier ones. A random multiple of a matrix shows that, and nothing else."""
     field = matrices[0].field
     mixed = await engine.reduce(flatten([engine.random(field, *each.shape) @ each for each in matrices]))
-    found = []
+    found, modulus = [], field.modulus
     for rows in unflatten(await engine.reveal("dependent sets", mixed), matrices):
         dependent = []
         for column in range(len(rows)):
             # The rows are random, so the first is a pivot unless the whole column is zero.
-            if pivot := rows[0, 0]:
-                rows = (
-                    rows[1:, 1:] - np.outer(rows[1:, 0], rows[0, 1:] * pow(pivot, -1, field.modulus) % field.modulus)
-                ) % field.modulus
+            if pivot := rows[0, 0] % modulus:
+                multiples = rows[0, 1:] * pow(pivot, -1, modulus) % modulus
+                rows = rows[1:, 1:] - np.outer(rows[1:, 0] % modulus, multiples)
             else:
                 rows = rows[:, 1:]
                 dependent.append(column)
         found.append(dependent)
     return found
-
-
-def _high_rows(matrix: SetMatrix, whitening: Floats, limit: float) -> tuple[Array, Floats]:
-    """The different rows whose leverage at this site reaches the limit, highest first, with `_ROW_BITS` fraction bits.
-
-    A person with several rows gives each a part of the limit, and the row is scaled up by as much.
-    """
-    totals, found = matrix.by_person(whitening), [np.zeros((0, len(whitening)))]
-    owned: dict[int, list[Array]] = {}
-    for entries, owners, leverages in matrix.leverages(whitening) if totals.max() >= limit else ():
-        if owners is None:
-            found.append(np.unique(entries[:, leverages >= limit].T, axis=0))
-            continue
-        for at in np.flatnonzero(totals[owners] >= limit).tolist():
-            owned.setdefault(owners[at], []).append(entries[:, at])
-    for own in owned.values():
-        rows, repeats = np.unique(np.array(own), axis=0, return_counts=True)
-        parts = repeats * ((rows @ whitening.T) ** 2).sum(axis=1)
-        # The rows that add little here add no more among all sites, and need no test.
-        tested = parts > limit / (4 * len(rows))
-        allowance = (1 - parts[~tested].sum() / limit) / tested.sum()
-        found.append(rows[tested] * np.sqrt(repeats[tested] / allowance)[:, None])
-    rows = np.vstack(found)
-    rows = np.unique(np.ceil(rows * (1 << _ROW_BITS)).astype(np.int64), axis=0)
-    leverages = ((rows @ whitening.T) ** 2).sum(axis=1) / 4.0**_ROW_BITS
-    order = np.argsort(-leverages)
-    return rows[order], leverages[order]

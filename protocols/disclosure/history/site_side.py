@@ -39,6 +39,8 @@ class MatrixOutline(NamedTuple):
     unchecked: int
     """How many of the first did not pass under today's standard. The rest are judged by what they add to these."""
     selectors: Sequence[str]
+    recorded: int = 0
+    """How many of its columns are old."""
 
 
 def _wording(people: Selection) -> bytes:
@@ -104,7 +106,7 @@ class SiteSide:
         absent = (at for at, each in enumerate(old[:unchecked]) if self._blind_spots.lacks_a_site(each.record))
         unchecked = next(absent, unchecked)
         selectors = sorted(self.proposal.selectors(key) - {key.variable})
-        return MatrixOutline(key, len(old) + len(self.proposal.columns[key]), unchecked, selectors)
+        return MatrixOutline(key, len(old) + len(self.proposal.columns[key]), unchecked, selectors, len(old))
 
     def is_whole(self, key: MatrixKey) -> bool:
         """Whether all sites with rows in it are present. If not, sets that add up here may not do so there."""

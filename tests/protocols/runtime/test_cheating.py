@@ -83,6 +83,7 @@ def first_run(consortia, analysis, parties, cheat=None):
     for name in members.files:
         shutil.rmtree(members.folder / name / "state", ignore_errors=True)
     members.restart(*members.files)
+    members.caches.clear()
     return Run(cheat).ask(members, {"analysis": analysis, **REQUESTS[analysis]})
 
 
