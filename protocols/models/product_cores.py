@@ -28,6 +28,8 @@ import numpy as np
 
 from protocols.arrays import Array, Bools, Floats, Integers
 from protocols.consortium.policy import Policy
+from protocols.formula.factors import Factor
+from protocols.formula.ranges import BINARY
 from protocols.formula.terms import Column
 from protocols.job.people import variables_of
 from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, wide_terms
@@ -67,7 +69,8 @@ class _Products(NamedTuple):
 
     def bound_on_length(self, extents: Floats, norms: Floats) -> float:
         """On a row's sum of squares of the products over their `norms`. It is the closer one where many columns mix."""
-        scales = norms[: len(extents)]  # the first products are the columns themselves
+        scales, linear = np.ones(len(extents)), self.left == 0  # any scales give a bound, and these a close one
+        scales[self.right[linear]] = norms[linear]
         length = np.linalg.norm(np.nan_to_num(self.mixing * extents / scales[:, None]), 2) ** 2 * len(extents)
         # The square of that length holds each product of two different columns twice.
         gains = (scales[self.left] * scales[self.right] / norms) ** 2 / (1 + (self.left != self.right))
@@ -148,8 +151,9 @@ class CoreSearch:
         """Cores for the products of some columns, drawn from the rows `among`, which hold for all rows."""
         rows = np.flatnonzero(among)
         batches = self._batches(at, people) if self._count(at) > _QUICK_PRODUCTS else [at]
-        pairs = (np.nonzero(self._pairs[np.ix_(each, each)]) for each in batches)
-        return [self._core(each, rows, left, right) for each, (left, right) in zip(batches, pairs, strict=True)]
+        if max(map(self._count, batches)) > _MOST_PRODUCTS:
+            raise _NoCore
+        return [self._core(each, rows, *_spanning_pairs([self._columns[one] for one in each])) for each in batches]
 
     def _batches(self, at: Integers, people: int) -> list[Integers]:
         per_sum, rows = _PEOPLE_FOR_EACH_SUM / self._sites, np.flatnonzero(self._members.mask)
@@ -166,8 +170,6 @@ class CoreSearch:
         return [np.union1d(others, each) for each in np.array_split(at[diffuse], math.ceil(diffuse.sum() / size))]
 
     def _core(self, at: Integers, rows: Integers, left: Integers, right: Integers, limit: float | None = None) -> Core:
-        if len(left) > _MOST_PRODUCTS:
-            raise _NoCore
         for stride in _strides(len(rows), max(_FEWEST_SAMPLED, _ROWS_FOR_EACH_PRODUCT * len(left)), len(left)):
             matrix, persons = self._read(at, rows[::stride])
             if (mixing := _decorrelating(self._measured[at], matrix)) is None:
@@ -285,6 +287,31 @@ def _distinct_pairs(columns: Sequence[Column]) -> Bools:
     needless = (owners[:, None] == owners) & np.array([_is_indicator(each) for each in columns])
     needless[0, 0] = False
     return np.asarray(np.triu(~needless))
+
+
+def _spanning_pairs(columns: Sequence[Column]) -> tuple[Integers, Integers]:
+    """The `_distinct_pairs`, less those that an interaction makes zero or a repeat, as a × a:x repeats a × x.
+
+    Such a relation holds whatever the data, so it is no reason for the secret test. Of equal products the first is
+    kept, in the order in which `_decorrelating` mixes the columns, so the mixed products still span them all.
+    """
+    order = np.argsort([column.term.measured for column in columns], kind="stable").tolist()
+    pairs, factors, seen = _distinct_pairs(columns), list(map(_factors, columns)), set()
+    for rank, one in enumerate(order):
+        for other in order[: rank + 1]:
+            levels, numbers = factors[one][0] | factors[other][0], tuple(sorted(factors[one][1] + factors[other][1]))
+            if (levels, numbers) in seen or len(dict(levels)) < len(levels):
+                pairs[one, other] = pairs[other, one] = False
+            seen.add((levels, numbers))
+    left, right = np.nonzero(pairs)
+    return left, right
+
+
+def _factors(column: Column) -> tuple[frozenset[tuple[Factor, int]], list[str]]:
+    """The levels and flags that a column is the product of, which squaring does not change, and its other numbers."""
+    flags = [each for each in column.quantities if each.range == BINARY and not each.measured]
+    numbers = [each.label for each in column.quantities if each not in flags]
+    return frozenset([*column.levels, *((each, 1) for each in flags)]), numbers
 
 
 def _unrelated(columns: Sequence[Column]) -> Bools:

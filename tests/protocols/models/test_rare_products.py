@@ -1,5 +1,7 @@
 """Which models open their matrices. Each case is tried with an overlap that is safe, and with one that is not."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,3 +98,27 @@ def test_no_corner_of_the_ranges_is_beyond_the_bound_that_spares_a_pass(columns)
     corners = rng.choice([-1, 1], (columns, 2000)) * extents[:, None]
     longest = ((products.of(corners) / norms[:, None]) ** 2).sum(axis=0).max()
     assert longest <= products.bound_on_length(extents, norms) < 100 * longest
+
+
+@pytest.fixture
+def secret_tests(monkeypatch):
+    """One entry for each site that is asked to vouch."""
+    asked, vouch = [], RareProducts.vouch
+    monkeypatch.setattr(RareProducts, "vouch", functools.wraps(vouch)(lambda *both: asked.append(1) or vouch(*both)))
+    return asked
+
+
+@pytest.mark.parametrize("terms", ["a * x0 + x1", "x0 * x1 + b", "a * b * x0", "x1 + x0 * factor(a + b)", "b / x0"])
+def test_products_that_an_interaction_repeats_need_no_secret_test(is_secret, secret_tests, terms):
+    assert not is_secret(people((900,) * 3, (150,) * 3, 2), terms)
+    assert not secret_tests
+
+
+@pytest.mark.parametrize("terms", ["a * x0 + x1", "a:x0 + x1", "x1 + a / x0", "factor(a) * x1 + x0"])
+@pytest.mark.parametrize("exceptions", [0, 1])
+def test_an_interaction_hides_no_rare_product(is_secret, terms, exceptions):
+    """Among the flagged, two numbers are equal, but for any exception. So a × (x1 − x0) is that person's."""
+    frame = people((400,) * 3, (0, 0, 0), 2)
+    alike = frame.index[frame.a == 1][exceptions:]
+    frame.loc[alike, "x1"] = frame.x0[alike]
+    assert is_secret(frame, terms) == bool(exceptions)
