@@ -137,6 +137,8 @@ class SiteJob(Site):
         if self._uploader is None:
             return self._share(contributions, contributions, instruction.round, digest)
         apart = [name for name in contributions if (instruction.step, name) in SIDE_BY_SIDE]
+        if contributions.keys() - apart == {OVERFLOW}:
+            apart.append(OVERFLOW)  # with nothing else to add up, a round needs no decryption
         summed = {name: each for name, each in contributions.items() if name not in apart}
         return self._uploader.upload(self.terms, summed, self._share(contributions, apart, instruction.round, digest))
 

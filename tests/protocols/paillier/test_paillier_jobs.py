@@ -106,6 +106,20 @@ def test_the_history_refuses_a_difference(study):
         consortium.run("summary", variables=["age"], where="serial != 17", allow_trimming=False)
 
 
+def test_a_round_with_no_sums_decrypts_nothing(study, monkeypatch):
+    consortium, honest, rounds = MemoryConsortium(study, key_shares=key_shares()), memory.JobWire.uploads, {}
+
+    async def watched(wire, round):
+        uploads = await honest(wire, round)
+        rounds[round] = Encrypted.decode(uploads[0].signed.content)
+        return uploads
+
+    monkeypatch.setattr(memory.JobWire, "uploads", watched)
+    assert consortium.run(**TABLE).n == len(study.pooled.dropna(subset=["outcome", "sex"]))
+    assert {bool(each.sums.ciphertexts) for each in rounds.values()} == {True, False}
+    assert all([outline.name for outline in each.outlines] != ["overflow"] for each in rounds.values())
+
+
 def test_leverage_is_checked_in_secret(tmp_path):
     """One person is extreme within their own site. Whether they are among everyone takes each site's rows."""
     rng, site = np.random.default_rng(3), cohort.sites(60, 60, 60)
