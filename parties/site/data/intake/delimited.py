@@ -25,11 +25,13 @@ import webencodings
 from parties.site.data.intake.layout import TOP_ROWS, find_header, refuse_summary_row
 from parties.site.data.intake.table import Batch, Misfits, Notation, SourceTable, Wanted, row_numbers
 from parties.site.data.intake_settings import IntakeSettings
+from protocols.arrays import Array
 from protocols.errors import DataError
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _PIECE_BYTES = (1 << 18, 1 << 23)
+_SHORT_PIECES = 3
 _CELLS_AT_ONCE = 1 << 16
 _CACHED_BYTES = 1 << 18
 _TAIL_BYTES = 1 << 14
@@ -77,10 +79,12 @@ def _pieces(path: Path, encoding: str) -> Iterator[bytes]:
 
 
 def _in_utf8(path: Path, encoding: str) -> Iterator[bytes]:
-    size = int(np.clip(path.stat().st_size // 18, *_PIECE_BYTES))
+    # The first pieces are read slowly, for the header and for how numbers are written, so they are short.
+    usual = int(np.clip(path.stat().st_size // 18, *_PIECE_BYTES))
+    sizes = itertools.chain([_PIECE_BYTES[0]] * _SHORT_PIECES, itertools.repeat(usual))
     with path.open("rb") as file:
         start, codec = file.read(3), codecs.lookup(encoding)
-        blocks = iter(lambda: _read_block(file, size), b"")
+        blocks = iter(lambda: _read_block(file, next(sizes)), b"")
         file.seek(3 if start == codecs.BOM_UTF8 else 0)
         if start == codecs.BOM_UTF8 or (codec.name == "utf-8" and start[:2] not in _UTF16_MARKS):
             yield from blocks
@@ -93,7 +97,8 @@ def _regular(lines: bytes) -> bytes:
     """Bytes that are no text become U+FFFD, which fits no codebook."""
     if b"\r" in lines:
         octets = np.frombuffer(lines, np.uint8)
-        if (octets.take(np.flatnonzero(octets == ord("\r")) + 1, mode="clip") != ord("\n")).any():
+        pairs = zip(_cached(octets[:-1]), _cached(octets[1:]), strict=True)
+        if lines.endswith(b"\r") or any(((own == ord("\r")) & (after != ord("\n"))).any() for own, after in pairs):
             lines = lines.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return lines if lines.isascii() else lines.decode(errors="replace").encode()
 
@@ -295,9 +300,12 @@ class _Reader:
 
 def _count(data: bytes, character: str) -> int:
     """Several times as fast as `bytes.count`."""
-    octets = np.frombuffer(data, np.uint8)
-    blocks = (octets[start : start + _CACHED_BYTES] for start in range(0, len(data), _CACHED_BYTES))
-    return sum(int(np.count_nonzero(block == ord(character))) for block in blocks)
+    return sum(int(np.count_nonzero(block == ord(character))) for block in _cached(np.frombuffer(data, np.uint8)))
+
+
+def _cached(octets: Array) -> Iterator[Array]:
+    """In blocks that stay in a core's cache."""
+    return (octets[start : start + _CACHED_BYTES] for start in range(0, len(octets), _CACHED_BYTES))
 
 
 def _count_in_texts(frame: pl.DataFrame, character: str) -> int:
