@@ -45,6 +45,16 @@ def test_smpc(race, consortium, interface):
         assert race(FIT, f"smpc, {interface}", lambda: run(REQUEST))["n"] == ROWS
 
 
+def test_smpc_new_release(race, consortium):
+    spaces = itertools.count(1)
+
+    def run():
+        # Another text each time, or the history would take it for a repeat.
+        return consortium.run(REQUEST | {"formula": FORMULA + " " * next(spaces)})
+
+    assert race(FIT, "smpc, new release", run).n == ROWS
+
+
 def test_statsmodels(race, matrices):
     assert race(FIT, "statsmodels Logit", lambda: sm.Logit(*matrices).fit(disp=0).bse).size == 21
 

@@ -6,6 +6,7 @@ tolerance of 1e-4, and computes no errors. statsmodels and R are in `test_regres
 20 covariates, and write out every level of a category.
 """
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -82,8 +83,11 @@ def by_glum(data, family, **options):
 
 @each_family
 def test_smpc(race, data, consortium, family):
+    spaces = itertools.count()
+
     def run():
-        return consortium.glm(f"{family} ~ {data.terms}", family)
+        # Another text each time, or the history would take it for a repeat.
+        return consortium.glm(f"{family} ~ {data.terms}{' ' * next(spaces)}", family)
 
     data.fits[family] = race(work(family, data), "smpc, Python", run, **data.repeats)
     assert data.fits[family].n == ROWS
