@@ -19,7 +19,7 @@ from protocols.job.people import Partition
 from protocols.job.site import Site
 from protocols.rows import Block
 
-_VALUES_KEPT, _BLOCK_ROWS = 1 << 25, 1 << 17
+_VALUES_KEPT, _BLOCK_ROWS = 1 << 24, 1 << 17
 Asked = Sequence[tuple[int, Integers]]
 """Cells, each with its rising cuts. A part runs from above one cut up to the next."""
 
@@ -92,7 +92,10 @@ def _cut_block(column: RankedVariable, asked: Asked, listed: int, block: Block) 
 
 
 class SortedValues:
-    """Sorted values are kept for the next round while there is room. Others are read again."""
+    """Sorted values are kept for the next round while there is room. Others are read again.
+
+    A count with no lists is the last of its search, so it keeps nothing.
+    """
 
     def __init__(self, columns: Sequence[RankedVariable]) -> None:
         self._columns = columns
@@ -114,7 +117,7 @@ class SortedValues:
             )
         if (key := (at, coarse)) not in self._kept:
             members = site.people.mask(column.partition.population)
-            if (len(self._kept) + 1) * site.rows.size > _VALUES_KEPT:
+            if not listed or (len(self._kept) + 1) * site.rows.size > _VALUES_KEPT:
                 return site.rows.map(functools.partial(_cut_block, column, asked, listed), members, _BLOCK_ROWS)
             self._kept[key] = list(site.rows.map(functools.partial(_sorted_cells, column), members, _BLOCK_ROWS))
         return (_cut_cells(asked, listed, cells) for cells in self._kept[key])
