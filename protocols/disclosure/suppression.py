@@ -7,13 +7,14 @@ of hidden cells along which it could rise by `min_count` with every shown number
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from protocols.arrays import Bools
+from protocols.arrays import Bools, Floats, Integers
 from protocols.disclosure.history.claims import Claim
 from protocols.formula.factors import Split
 from protocols.job.people import Group
@@ -22,6 +23,7 @@ Cell = tuple[int, ...]
 _CELL_COST, _TOTAL_COST = 1.0, 4.0
 # Another small cell could be a zero that the analyst knows of, so it makes a poor cover.
 _SMALL_COST = 1e4
+_STEP_COST = 2.0**-10  # so that shorter cycles win among those that are hidden already
 
 
 @dataclass
@@ -73,58 +75,71 @@ def hide_in_table(small: Bools, *, sizes_known: bool = False) -> Pattern:
     # Totals are treated first as a one-way table would be, so that the two agree on what they hide.
     pattern.hidden[:-1, -1] = hide_in_line(small[:-1, -1]).hidden
     pattern.hidden[-1, :-1] = hide_in_line(small[-1, :-1]).hidden
+    cycles = _Cycles(small, pattern.hidden, sizes_known)
     for row, column in np.argwhere(small).tolist():
-        cycle = _cheapest_cycle(small, pattern.hidden, row, column, sizes_known)
+        cycle = cycles.cheapest(row, column)
         if cycle is None:
             pattern.hidden[:] = True
             pattern.hidden[-1, -1] = False
             break
         for cell in cycle:
-            pattern.hidden[cell] = True
+            if not pattern.hidden[cell]:
+                pattern.hidden[cell] = True
+                cycles.now_hidden(cell)
             if not small[cell]:
                 pattern.covers[cell].add((row, column))
     return pattern
 
 
-def _cheapest_cycle(small: Bools, hidden: Bools, row: int, column: int, sizes_known: bool) -> list[Cell] | None:
-    """The other cells of a cycle on which (row, column) rises, and only safe cells fall.
+class _Cycles:
+    """Finds cycles on which a small cell rises, and only safe cells fall.
 
-    Rows and columns are nodes. Going from a row to a column raises the inner cell between them and lowers a total,
-    and the way back does the opposite.
+    Rows and columns are nodes: side 0 and side 1. Going from a row to a column raises the inner cell between them and
+    lowers a total, and the way back does the opposite.
     """
-    is_total = np.zeros(small.shape, np.bool_)
-    is_total[-1], is_total[:, -1] = True, True
-    # The small constant makes shorter cycles win among those that are hidden already.
-    rise = np.where(small, _SMALL_COST, np.where(hidden, 0.0, np.where(is_total, _TOTAL_COST, _CELL_COST))) + 2.0**-10
-    rise[small & is_total] = 2.0**-10
-    rise[-1, -1] = rise[row, column] = np.inf
-    fall = np.where(small, np.inf, rise)
-    rise[-1, sizes_known & ~small[-1]] = np.inf
-    costs = (np.where(is_total, fall, rise), np.where(is_total, rise, fall).T)
 
-    # Bellman-Ford, from where the small cell's own edge ends to where it starts. Side 0 is rows, side 1 columns.
-    ends = (row, column)
-    start_side = 0 if is_total[row, column] else 1
-    distance = [np.full(size, np.inf) for size in small.shape]
-    previous = [np.zeros(size, np.intp) for size in small.shape]
-    distance[start_side][ends[start_side]] = 0
-    side, improved = start_side, True
-    while improved:
-        through = distance[side][:, None] + costs[side]
-        side = 1 - side
-        better = through.min(axis=0) < distance[side]
-        distance[side][better], previous[side][better] = through.min(axis=0)[better], through.argmin(axis=0)[better]
-        improved = bool(better.any())
+    def __init__(self, small: Bools, hidden: Bools, sizes_known: bool) -> None:
+        self._is_total = is_total = np.zeros(small.shape, np.bool_)
+        is_total[-1], is_total[:, -1] = True, True
+        rise = np.where(small, _SMALL_COST, np.where(hidden, 0.0, np.where(is_total, _TOTAL_COST, _CELL_COST)))
+        rise[small & is_total] = 0
+        rise[-1, -1] = np.inf
+        fall = np.where(small, np.inf, rise)
+        rise[-1, sizes_known & ~small[-1]] = np.inf
+        self._costs = np.where(is_total, fall, rise) + _STEP_COST, np.where(is_total, rise, fall).T + _STEP_COST
+        self._paths = functools.cache(self._paths_from)
 
-    side, node = 1 - start_side, ends[1 - start_side]
-    if np.isinf(distance[side][node]):
-        return None
-    cells: list[Cell] = []
-    while (side, node) != (start_side, ends[start_side]):
-        before = int(previous[side][node])
-        cells.append((node, before) if side == 0 else (before, node))
-        side, node = 1 - side, before
-    return cells
+    def now_hidden(self, cell: Cell) -> None:
+        for costs in (self._costs[0], self._costs[1].T):
+            if costs[cell] < np.inf:
+                costs[cell] = _STEP_COST
+        self._paths.cache_clear()
+
+    def _paths_from(self, side: int, start: int) -> tuple[list[Floats], list[Integers]]:
+        """By Bellman and Ford: each node's distance, and the node before it."""
+        distance = [np.full(size, np.inf) for size in self._is_total.shape]
+        previous = [np.zeros(size, np.intp) for size in self._is_total.shape]
+        distance[side][start], nearer = 0, np.array([start])
+        while nearer.size:
+            through = distance[side][nearer, None] + self._costs[side][nearer]
+            side, least, origins = 1 - side, through.min(axis=0), nearer
+            nearer = np.flatnonzero(least < distance[side])
+            distance[side][nearer], previous[side][nearer] = least[nearer], origins[through[:, nearer].argmin(axis=0)]
+        return distance, previous
+
+    def cheapest(self, row: int, column: int) -> list[Cell] | None:
+        """The other cells of the cycle: a path from where this cell's own edge ends to where it starts."""
+        ends, start_side = (row, column), 0 if self._is_total[row, column] else 1
+        distance, previous = self._paths(start_side, ends[start_side])
+        side, node = 1 - start_side, ends[1 - start_side]
+        if np.isinf(distance[side][node]):
+            return None
+        cells: list[Cell] = []
+        while (side, node) != (start_side, ends[start_side]):
+            before = int(previous[side][node])
+            cells.append((node, before) if side == 0 else (before, node))
+            side, node = 1 - side, before
+        return cells
 
 
 def one_way_claims(whole: Claim, split: Split, small: Bools, pattern: Pattern, *, total_known: bool) -> Iterator[Claim]:
