@@ -52,7 +52,7 @@ _COUNTS, _NUMBERS = Encoding(COUNT_BITS), Encoding(64)
 MOST_PEOPLE = (1 << COUNT_BITS) - 1
 
 # The more ranks are sought, the fewer the parts of a range, and the shorter a range that is looked up whole.
-_PARTS_IN_ALL, _FEWEST_PARTS, _MOST_PARTS = 1536, 16, 128
+_PARTS_IN_ALL, _FEWEST_PARTS, _MOST_PARTS = 1536, 16, 64
 _LOOKED_UP_IN_ALL, _SHORTEST_LOOKED_UP, _LONGEST_LOOKED_UP = 1 << 19, 1 << 7, 1 << 13
 # A value that many sites have is on each one's list. A list's comparisons grow with the square of its length.
 _MOST_SITES_LISTED, _LONGEST_LIST = 8, 64
