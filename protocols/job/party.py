@@ -34,7 +34,7 @@ SIDE_BY_SIDE = {
     ("matrices", "products"),
     ("matrices", "rows"),
     ("vouch", "functions"),
-    ("events", "events"),
+    ("survey", "events"),
     ("count", "own counts"),
     ("count", "own states"),
     ("count_noisy", "own counts"),

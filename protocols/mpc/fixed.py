@@ -1,4 +1,4 @@
-"""Real arithmetic on shares: products, reciprocals, logarithms, polynomials and inverse matrices,
+"""Real arithmetic on shares: products, reciprocals, polynomials and inverse matrices,
 with no bit decomposition.
 
 Every function states the range of its input, as exponents of two. It leaves a check on that range behind, and `finish`
@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -26,20 +25,14 @@ MASK_ROOM = STATISTICAL_BITS + 12
 """The bits that a field needs above the largest product, with as many parties as there can be."""
 GAIN_BITS = 12
 _ZERO_GROWTH = 10  # bits by which the "reciprocal" of zero can outgrow that of the smallest input
-_LOG_GUARD_BITS = 10
-_LN2 = 0.6931471805599453
-_EXP = [Fraction(1, math.factorial(power)) for power in range(16)]
-_LOG1P = [Fraction(0), *(Fraction(-((-1) ** power), power) for power in range(1, 16))]
-# The logistic map u ← 23/8·u(1 − u), in eighths: the logarithm of its rate, and the point at which it settles.
-_RATE, _LOG_RATE, _SETTLED = 23, 1.056052674249314, 15 / 23
-_ROUGH_BITS = 16
+_GUARD_BITS = 10
 _SCANNED_AT_ONCE = 512
 _PRODUCTS_OF_A_CALL = 256  # so many products cost as much as one more call on an array
 
 
 def room_needed(precision: int, span: int) -> int:
-    """The bits of a field in which `reciprocal` and `logarithm` can take inputs from 2**low to 2**(low + span)."""
-    guarded = precision + _LOG_GUARD_BITS
+    """The bits of a field in which `reciprocal` can take inputs from 2**low to 2**(low + span)."""
+    guarded = precision + _GUARD_BITS
     return MASK_ROOM + max(span + 2 * guarded + 6, 3 * guarded + 2, 2 * span + 48)
 
 
@@ -79,7 +72,7 @@ class FixedPoint:
         """Products between ±2**high, with `precision` fraction bits. One hop."""
         return await self.rescale(left * right, self.precision, high)
 
-    def _expect_small(self, values: Shared, high: int) -> None:
+    def expect_small(self, values: Shared, high: int) -> None:
         """Notes for `confirm` that the mean square of these values must be below 4**high. Half is sure to pass."""
         flat = values.reshape(1, values.size)
         self._checks.append(
@@ -114,41 +107,25 @@ class FixedPoint:
 
         A span of up to 2**16 takes about (high − low) / 2 + 7 hops, and each further bit one more.
         """
-        return await self._newton(values, None, 2.0 ** (low - high), 1.0, low, high)
+        return await self._newton(values, low, high)
 
     async def reciprocal_of_counts(self, counts: Shared, high: int) -> Shared:
         """As `reciprocal`, for integers from 0 to 2**high. Zero gives some number below 2**_ZERO_GROWTH."""
-        return await self._newton(counts, None, 2.0**-high, 1.0, 0, high, or_zero=True)
+        return await self._newton(counts, 0, high, or_zero=True)
 
-    async def refine(self, values: Shared, guess: Shared, factor: float, low: int, high: int) -> Shared:
-        """As `reciprocal`, from a guess that is within `factor` of it. A close guess takes only a few hops."""
-        shift = math.frexp(factor)[1] - 1
-        return await self._newton(values, guess.halved(shift), 2.0**-shift / factor, 2.0**-shift * factor, low, high)
-
-    async def _newton(
-        self,
-        values: Shared,
-        guess: Shared | None,
-        least: float,
-        most: float,
-        low: int,
-        high: int,
-        or_zero: bool = False,
-    ) -> Shared:
-        """With no `guess`, it starts from 2**-high.
+    async def _newton(self, values: Shared, low: int, high: int, or_zero: bool = False) -> Shared:
+        """It starts from 2**-high.
 
         A step multiplies the guess y by a factor that follows from xy. Multiplying xy by it in the same hop gives the
         next xy (Goldschmidt, 1964), but rounding then goes uncorrected. So xy is worked out anew while it is too small
         to have digits to spare, and before the last step.
         """
         one, bits, top = 1 << self.precision, self.precision + high, 2 - low + or_zero * _ZERO_GROWTH
-        near_one = None
-        if guess is None:
-            guess = Shared.public(values.field, np.ones(values.shape, object), high)
-            if values.fraction_bits + high <= self.precision:
-                near_one = values.halved(high).with_fraction_bits(self.precision)
+        guess, near_one = Shared.public(values.field, np.ones(values.shape, object), high), None
+        if values.fraction_bits + high <= self.precision:
+            near_one = values.halved(high).with_fraction_bits(self.precision)
         enough = len(self.engine.masks.holder_sets) * 2.0 ** (5 - self.precision // 2)
-        steps = _newton_steps(least, most, self.precision)
+        steps = _newton_steps(2.0 ** (low - high), 1.0, self.precision)
         for left, step in zip(range(len(steps) - 1, -1, -1), steps, strict=True):
             known = await self.multiply(values, guess, 2) if near_one is None else near_one
             factor, near_one = (step.constant * one - step.slope * known).halved(step.bits), None
@@ -161,48 +138,8 @@ class FixedPoint:
             else:
                 guess = await self.rescale(guess * factor, bits, top)
         # The last step adds xy(1 − xy), which is small for zero too.
-        self._expect_small(one - known if near_one is None else near_one - known, 1 - self.precision // 2)
+        self.expect_small(one - known if near_one is None else near_one - known, 1 - self.precision // 2)
         return guess
-
-    async def logarithm(self, values: Shared, low: int, high: int) -> Shared:
-        """log x for x from 2**low to 2**high, with `precision` fraction bits. About (high − low) · 2/3 + 22 hops.
-
-        The logistic map multiplies a small u by its rate, until u settles. Adding up how far u still has to go counts
-        those steps, and gives a rough ℓ ≈ −log u, to within 0.07 for u ≤ 1/4. Then log u = log(u·exp ℓ) − ℓ needs only
-        short series.
-        """
-        span, fine = high + 2 - low, FixedPoint(self.engine, self.precision + _LOG_GUARD_BITS)
-        small, rough_bits, steps = values.halved(high + 2), span + 20, span * 21 // 32 + 1
-        iterates = [await self.rescale(small, rough_bits, 0)]
-        for _ in range(steps):
-            grown = iterates[-1] * (_RATE * ((1 << rough_bits) - iterates[-1]))
-            iterates.append(await self.rescale(grown.halved(3), rough_bits, 1))
-        # The weight of the last iterate, and the constant, were fitted to make the largest error least.
-        weights = to_fixed(np.append(np.full(steps, -_LOG_RATE / _SETTLED), -0.8125), _ROUGH_BITS)
-        constant = int(math.ldexp(steps * _LOG_RATE + 0.8125 * _SETTLED + 0.6262, rough_bits + _ROUGH_BITS))
-        rough = (weights @ stack(iterates).reshape(steps + 1, values.size)).reshape(*values.shape) + constant
-
-        halvings = (7 * span // 5 + 5).bit_length()
-        reduced = await fine.rescale(rough.halved(_ROUGH_BITS + halvings), fine.precision, 0)
-        growth, _ = await fine._series(reduced, _EXP)
-        for _ in range(halvings):
-            growth = await fine.multiply(growth, growth, span + 5)
-        rest, last_power = await fine._series(await fine.multiply(small, growth, 2) - (1 << fine.precision), _LOG1P)
-        self._expect_small(last_power, -42)
-        logs = rest - reduced * (1 << halvings) + int(Fraction(_LN2) * (high + 2) * 2**fine.precision)
-        return await self.rescale(logs, self.precision, (abs(low) + abs(high) + 8).bit_length())
-
-    async def _series(self, values: Shared, coefficients: Sequence[Fraction]) -> tuple[Shared, Shared]:
-        """Sixteen terms of a power series in values between ±1, four at a time, and the twelfth power."""
-        flat, one = values.reshape(1, values.size), 1 << self.precision
-        square = await self.multiply(flat, flat, 1)
-        cube, fourth = await self.multiply(square, concatenate([flat, square]), 1)
-        eighth = await self.multiply(fourth, fourth, 1)
-        twelfth = await self.multiply(eighth, fourth, 1)
-        table = np.array([round(each * one) for each in coefficients], object).reshape(4, 4)
-        inner = (table @ concatenate([flat * 0 + one, flat, square, cube[None]])).halved(self.precision)
-        total = (stack([fourth, eighth, twelfth]) * inner[1:]).sum(0) + inner[0] * one
-        return (await self.rescale(total, self.precision, 2)).reshape(*values.shape), twelfth
 
     async def chebyshev(self, groups: Sequence[Shared], coefficients: Sequence[Floats], high: int) -> list[Shared]:
         """Chebyshev series in values from −1 to 1, with results between ±2**high. About log₂(degree) + 2 hops.
@@ -214,7 +151,7 @@ class FixedPoint:
         sides, members = [side for side, _ in bands], [own for _, own in bands]
         babies = await self._chebyshev_basis([concatenate([groups[at] for at in own]) for own in members], sides)
         giants = await self._chebyshev_basis([each[-1] for each in babies], [side - 1 for side in sides])
-        self._expect_small(flatten([each[-1] for each in giants]), 1)
+        self.expect_small(flatten([each[-1] for each in giants]), 1)
         sums, places = [], {}
         for band, ((side, own), baby, giant) in enumerate(zip(bands, babies, giants, strict=True)):
             parts, start = [], 0
@@ -292,7 +229,7 @@ class FixedPoint:
             both = await self.rescale(stepped[..., rows, columns], self.precision, condition_bits + 2)
         inverse = both[-1][..., places]
         if checked:
-            self._expect_small(await self.rescale(inverse @ ridged, self.precision, 2) - identity, 2 - accuracy_bits)
+            self.expect_small(await self.rescale(inverse @ ridged, self.precision, 2) - identity, 2 - accuracy_bits)
         return inverse
 
     async def solve(
@@ -312,7 +249,7 @@ class FixedPoint:
         for gain in newton_gains(condition_bits, self.precision - 8):
             step = ((2 * one - both[0]) * gain).halved(GAIN_BITS)
             both = await self.multiply(step, both, condition_bits + 16)
-        self._expect_small(await self.multiply(both[0], one - both[0], 3), 8 - self.precision // 2)
+        self.expect_small(await self.multiply(both[0], one - both[0], 3), 8 - self.precision // 2)
         return both[1]
 
 

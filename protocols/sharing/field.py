@@ -313,7 +313,7 @@ class _NarrowField(_CompiledField):
 
 
 NARROW: Field = _NarrowField(2**31 - 1)
-_WIDE_MODULI = (2**127 - 1, 2**221 - 3, 2**255 - 19, 2**383 - 187, 2**521 - 1, 2**1279 - 1)
+_WIDE_MODULI = (2**127 - 1, 2**221 - 3, 2**255 - 19, 2**383 - 187, 2**521 - 1, 2**607 - 1, 2**1279 - 1)
 FIELDS = (NARROW, *map(_CompiledField, _WIDE_MODULI))
 
 

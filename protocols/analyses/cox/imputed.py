@@ -63,10 +63,9 @@ class StackedLikelihood(PartialLikelihood):
 
 
 class StackedRiskSets(StackedLikelihood, PooledRiskSets):
-    @site_step
-    def events(self, site: Site, field_bits: int) -> Shares:
+    def _events(self, site: Site, field_bits: int) -> Shares:
         """Any noise in the sizes of ties is the same in each imputation, or their mean would have less."""
-        shares = super().events(site, field_bits)
+        shares = super()._events(site, field_bits)
         sizes = shares["events"].integers[: self.slots].reshape(-1, self._m, self.shape[1])
         shares["events"].integers[: self.slots] = sizes[:, :1].repeat(self._m, axis=1).ravel()
         return shares

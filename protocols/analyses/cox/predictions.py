@@ -81,7 +81,6 @@ class Predictions(Part):
                 "A prediction needs a baseline, and with strata(site) each site keeps its own. Drop one."
             )
         self._cox, self._likelihood, self._follow_up = cox, cox.likelihood, cox.follow_up
-        self._likelihood.squares_hazards = True
         self._values, self._given = profiles, bool(times)
         self._profiles = Profiles(profiles, cox.model.formula, cox.plan.codebook)
         self._strata, self._line_of = np.unique(self._profiles.cells(cox.strata), return_inverse=True)
@@ -210,7 +209,9 @@ class Predictions(Part):
             running = steps.reshape(len(steps), *self._likelihood.shape)[:, lines * shown.any(axis=1)].cumsum(2)
             return concatenate([running[..., :1] * 0, running], axis=2)[..., self._points]
 
-        (hazards,), (variances,), drifts = map(by_time, await self._likelihood.baseline(fixed))
+        (hazards,), (variances,), drifts = await self._likelihood.with_room(
+            party, *map(by_time, self._likelihood.baseline())
+        )
         declared = await party.sum(self.weigh_risk_sets)
         shown = shown & ~await self._concentration.find(party, declared, not_one(party.policy), shown)
         while (uneven := await self._rest_on_a_jump(party, fixed, hazards, variances, shown)).any():

@@ -21,7 +21,7 @@ import numpy as np
 
 from protocols.arrays import Bools, Floats, Integers
 from protocols.formula.factors import Split
-from protocols.job.analysis import Shares, site_step
+from protocols.job.analysis import Shares
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Partition
 from protocols.job.site import Site
@@ -30,7 +30,6 @@ from protocols.models.survival import curves, sandwich
 from protocols.models.survival.follow_up import FollowUp
 from protocols.models.survival.likelihood import PRECISION, in_fixed_point
 from protocols.models.survival.pooled import OPENED_BITS, PooledRiskSets
-from protocols.models.survival.ranges import Ranges
 from protocols.models.survival.risk_sets import RiskSets, Timeline, counts_in
 from protocols.models.survival.ties import Breslow
 from protocols.mpc.fixed import FixedPoint
@@ -49,10 +48,10 @@ _PAIRS = sandwich.Pairs(
 class CensoringWeights(Breslow):
     """Breslow's rule, on risk sets that carry the competing events along. Arrays have the times on their last axis."""
 
-    async def learn(self, party: Party, ranges: Ranges, counts: Shared, no_competing: Shared) -> None:
+    async def learn(self, party: Party, counts: Shared, no_competing: Shared) -> None:
         """`counts` has the censored and those at risk."""
-        self._ranges, self._fixed = ranges, FixedPoint(party.engine, PRECISION + ranges.people)
-        fixed = self._fixed
+        ranges = self._ranges
+        fixed = self._fixed = FixedPoint(party.engine, PRECISION + ranges.people)
         self.over_at_risk = await fixed.reciprocal_of_counts(counts[1], ranges.people)
         self.censoring_hazard = await fixed.multiply(counts[0], self.over_at_risk, 1)
         self._uncensored = (await curves.survival(fixed, self.censoring_hazard))[:-1]
@@ -89,6 +88,7 @@ class CensoringWeights(Breslow):
 
 
 class SubdistributionLikelihood(PooledRiskSets):
+    needs_room = True
     _ties: CensoringWeights
 
     def __init__(self, competing: Split, model: Model, follow_up: FollowUp, strata: Partition) -> None:
@@ -116,8 +116,7 @@ class SubdistributionLikelihood(PooledRiskSets):
         leaving = self.sample.exit_moments(self._by_way, rows, columns).sum(axis=0)
         return np.asarray(np.moveaxis(leaving.reshape(3, len(rows), 3, -1), 2, 0).reshape(9, len(rows), -1))
 
-    @site_step
-    def events(self, site: Site, field_bits: int) -> Shares:
+    def _events(self, site: Site, field_bits: int) -> Shares:
         """Any secret weights leave G alone. It moves the estimates far less than they do."""
         leaving = self._by_way.leaving.sum(axis=0).reshape(3, -1)
         at_risk = self.sample.sets.remaining(leaving.sum(axis=0), None)
@@ -129,16 +128,14 @@ class SubdistributionLikelihood(PooledRiskSets):
 
     # At the parties
 
-    async def _choose_ties(self, party: Party, fixed: FixedPoint) -> CensoringWeights:
-        pooled = await party.sum(self.events, field_bits=self.field.bits)
+    async def _choose_ties(self, party: Party, pooled: Pooled) -> CensoringWeights:
         (idle,) = await party.engine.products(pooled.each("events"))
-        await party.settle_flags()
-        rule = CensoringWeights(pooled["weights"], idle[0])
-        await rule.learn(party, self.ranges, pooled["counts"], idle[1])
+        rule = CensoringWeights(self.ranges, pooled["weights"], idle[0])
+        await rule.learn(party, pooled["counts"], idle[1])
         return rule
 
-    async def _find_means(self, fixed: FixedPoint, first: Shared, squares: Shared, inverses: Shared) -> None:
-        await super()._find_means(fixed, await self._ties.whole(first), squares, inverses)
+    async def _whole(self, first: Shared) -> Shared:
+        return await self._ties.whole(first)
 
     async def _residual_products(self, party: Party, declared: Pooled) -> Shared:
         """A person's residual is their score residual, plus their influence on the score by way of G."""
@@ -146,7 +143,7 @@ class SubdistributionLikelihood(PooledRiskSets):
         fixed, ranges, rule = FixedPoint(party.engine, PRECISION), self.ranges, self._ties
         bits, bound = self._hazards.fraction_bits, ranges.people + ranges.coordinate + 16
         # The first row is of Λ, and the others are of the drift H.
-        steps = concatenate([self._hazards[:1], (await self._drifts(fixed))[0]])
+        steps = concatenate([self._hazards[:1], self._drifts[0]])
         so_far, (tails, carried) = steps.cumsum(1), await rule.later(steps)
         earlier = await rule.earlier(concatenate([self._surveyed["risks"][1:], self._first[1]]))
         # How the score changes with the hazard of censoring at each time: q(u) in the paper.
@@ -159,7 +156,7 @@ class SubdistributionLikelihood(PooledRiskSets):
             (-so_far[0], so_far[1:]),
             (one * 0, if_censored - expected),
             (-so_far[0], so_far[1:]),
-            (one, -expected - self._means[0].with_fraction_bits(bits)),
+            (one, -expected - await self._event_means(fixed)),
             (-(so_far + carried)[0], (so_far + carried)[1:]),
             (one * 0, -expected),
         ]

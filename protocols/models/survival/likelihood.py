@@ -30,7 +30,7 @@ from protocols.models.survival.sample import Coordinates, CoxSample
 from protocols.mpc.fixed import MASK_ROOM, FixedPoint
 from protocols.mpc.shared import Shared, concatenate
 from protocols.sharing import moments
-from protocols.sharing.encoding import REALS, Contribution, reals, to_fixed
+from protocols.sharing.encoding import REALS, Contribution, exact_reals, reals
 from protocols.sharing.field import Field, field_with
 
 PRECISION = 48
@@ -42,7 +42,7 @@ _VALUES_AT_ONCE = 1 << 17
 
 def in_fixed_point(values: Floats, field_bits: int, integer_bits: int, fraction_bits: int) -> Contribution:
     """For values that only enter a secret computation, so that their last digits need no disguise."""
-    return Contribution(encoding_in(field_bits, integer_bits, fraction_bits), to_fixed(values, fraction_bits))
+    return exact_reals(values[None], encoding_in(field_bits, integer_bits, fraction_bits))
 
 
 def batches(count: int, values_in_each: int) -> Iterator[Integers]:

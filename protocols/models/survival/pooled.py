@@ -1,20 +1,21 @@
 """The partial likelihood of risk sets that span sites. `sample` defines the symbols.
 
 Consecutive risk-set sums differ by one person's covariates, so they stay shared. The parties divide in secret, and open
-only the totals over all times. A quick round needs first moments alone. Each round starts its reciprocals, and any
-logarithms, from the last ones: a flag bounds how far anybody's η has *drifted* since, and so how far S0 has.
+only the totals over all times. Where second moments are dear, the rounds between the first and the last are *quick*,
+and do without them. Each round starts its reciprocals and logarithms from the last ones: a flag bounds how far
+anybody's η has *drifted* since, and so how far S0 has.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from protocols.arrays import Floats, Integers
-from protocols.errors import InvalidRequest
+from protocols.errors import DataError, InvalidRequest
 from protocols.job.analysis import Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
@@ -26,12 +27,13 @@ from protocols.models.survival.likelihood import (
     batches,
     in_fixed_point,
 )
-from protocols.models.survival.ranges import ORDINARY_COORDINATE_BITS, ORDINARY_LOG_RISK, Ranges
+from protocols.models.survival.ranges import ORDINARY_COORDINATE_BITS, ORDINARY_LOG_RISK, SERIES_PRECISION, Ranges
 from protocols.models.survival.risk_sets import counts_in, encoding_in
 from protocols.models.survival.sample import Coordinates
-from protocols.models.survival.ties import Breslow, Efron, Ties, TieSums, disguised_ties
+from protocols.models.survival.ties import Breslow, TieSizes, TieSums, disguised_ties
 from protocols.mpc.fixed import FixedPoint
-from protocols.mpc.shared import Product, Shared, concatenate, side_by_side, stack
+from protocols.mpc.reciprocals import Reciprocals, reciprocals
+from protocols.mpc.shared import Product, Shared, concatenate, flatten, side_by_side, stack, unflatten
 from protocols.sharing.encoding import flags, reals
 from protocols.sharing.field import Field
 from protocols.sharing.moments import upper
@@ -39,42 +41,35 @@ from protocols.sharing.moments import upper
 FIRST_MOMENTS = 2_000_000
 SECOND_MOMENTS = 40_000_000
 OPENED_BITS = 40
+_SIGNS = np.array([[1], [-1]])  # of the sums over those at risk, and over those with the event
 # A step is tested for moving nobody's η by more than these multiples of its standard deviation.
 _DRIFTS = np.array([8.0, 128.0])
-_LARGEST_DRIFT = 12.0
-
-
-class _Logarithms(NamedTuple):
-    """Of the last round that took them."""
-
-    total: Shared
-    """Of log S0 over the events."""
-    inverses: Shared
-    drift: float
-    """Since then."""
+# Second moments are dear beyond this many products at the sites, where one that is shared counts as some hundreds.
+_DEAR_PRODUCTS, _SHARING_COST = 1 << 24, 200
 
 
 class PooledRiskSets(PartialLikelihood):
-    squares_hazards = False
-    """Whether the field must have room for `baseline`."""
+    needs_room = False
+    """Whether the rounds themselves need the field of robust errors."""
     _ranges: Ranges | None = None
-    _efron_rule: Efron | None = None
-    _ties: Ties
+    _sizes: TieSizes | None = None
+    _ties: Breslow
     _settled: bool = False
     """At a party: whether `_ties` has been chosen for the present ranges."""
-    _logarithms: _Logarithms | None = None
-    _inverses: Shared
-    """At a party: 1/S0 in the last round that was evaluated, in the order of the rule for ties."""
-    _scaled_means: Shared
+    _reciprocals: Reciprocals | None = None
+    """At a party: of S0 in the last round that was evaluated, in the order of the rule for ties."""
 
     # At a site
 
     @site_step
-    def survey(self, site: Site, point: Sequence[Any], change: Floats, drifts: Floats, ranges: Ranges) -> Shares:
+    def survey(
+        self, site: Site, point: Sequence[Any], change: Floats, drifts: Floats, ranges: Ranges, with_events: bool
+    ) -> Shares:
         """The flags and the sums of a round. Moments beyond the first batch are left to `moments`."""
         sample, point, ranges = self.sample, Point(*point), Ranges(*ranges)
         spread = self._move(point.at)
         wide = spread > ORDINARY_LOG_RISK or sample.extents.max() >= 2.0**ORDINARY_COORDINATE_BITS
+        wide |= (sample.event_weights > math.exp(ORDINARY_LOG_RISK) * sample.risk_sums[1]).any()  # see `Ranges.hazard`
         drifted = sample.largest_change(change) > drifts
         unsummed = Tally(math.nan, np.zeros(0), None, self._guarded(point), math.isinf(spread))
         sums = {"risks": self._shared_sums(), "first": self._shared_sums(*self._batches(1)[0])}
@@ -88,6 +83,7 @@ class PooledRiskSets(PartialLikelihood):
             "observed": reals(observed, encoding_in(ranges.field.bits, ranges.total + 8, PRECISION)),
             "wide": flags(wide),
             "drifted": flags(drifted),
+            **(self._events(site, ranges.field.bits) if with_events else {}),
         } | self.declare(site, [point], [unsummed])
 
     def _shared_sums(self, *factors: Integers) -> Floats:
@@ -103,8 +99,7 @@ class PooledRiskSets(PartialLikelihood):
         batched = batches(len(factors[0]), self._sums_in_slot * self.slots)
         return [tuple(each[batch] for each in factors) for batch in batched]
 
-    @site_step
-    def events(self, site: Site, field_bits: int) -> Shares:
+    def _events(self, site: Site, field_bits: int) -> Shares:
         counts = self.sample.sets.event_counts
         if self._efron and site.noise:
             counts = disguised_ties(site.noise, self.sample.sets)
@@ -149,8 +144,9 @@ class PooledRiskSets(PartialLikelihood):
                 "delayed entry and risk sets that span sites. Add strata(site), or set robust to false."
             )
         await super().start(party, coordinates, people, robust=robust, secret=secret)
-        self._robust = robust or self.squares_hazards
-        self.quick_rounds = not self.secret  # BFGS would need the scores opened
+        products = self.size * (self.size + 1) // 2 * (people + _SHARING_COST * self._sums_in_slot * self.slots)
+        self.quick_rounds = products > _DEAR_PRODUCTS and not self.secret  # BFGS would need the scores opened
+        self._people = people
         if self.slots * self.size > FIRST_MOMENTS or self.slots * self.size * (self.size + 1) // 2 > SECOND_MOMENTS:
             raise InvalidRequest(
                 f"A model with {self.size} coefficients on {self.slots:,} risk sets (strata × points of the time grid) "
@@ -162,98 +158,110 @@ class PooledRiskSets(PartialLikelihood):
         ((_, coefficients, full),) = points
         change = coefficients - self._inverted_at
         drifts = _DRIFTS * math.sqrt(math.fsum(change * change))
-        ranges = self._ranges = self._ranges or Ranges.choose(self.people_bits, wide=False, robust=self._robust)
+        ranges = self._ranges = self._ranges or Ranges.choose(self.people_bits, wide=False, robust=self.needs_room)
         pooled = await party.sum(
-            self.survey, point=tuple(points[0]), change=change, drifts=drifts, ranges=tuple(ranges)
+            self.survey,
+            point=tuple(points[0]),
+            change=change,
+            drifts=drifts,
+            ranges=tuple(ranges),
+            with_events=not self._settled,
         )
-        # This need not wait for the flags to confirm the ranges, since a site zeroes the sums that do not fit.
-        ahead = [lambda: self._ties.gather(pooled["risks"])] * self._settled
-        (failure,), *gathered_ahead = await party.together(lambda: self.guard(party, pooled, points), *ahead)
+        # These need not wait for the flags to confirm the ranges, since a site zeroes the sums that do not fit.
+        sizes = TieSizes(party, self.slots) if self._efron and not self._sizes else None
+        ahead: list[Callable[[], Awaitable[Any]]] = [lambda: sizes.shuffle(pooled["events"])] if sizes else []
+        ahead += [lambda: self._ties.gather(pooled["risks"])] * self._settled
+        (failure,), *done_ahead = await party.together(lambda: self.guard(party, pooled, points), *ahead)
         if failure:
             return [failure]
         if (wide := bool((await pooled.any("wide")).any())) != ranges.wide:
-            self._ranges, self._settled = Ranges.choose(self.people_bits, wide=wide, robust=self._robust), False
+            self._ranges, self._settled = Ranges.choose(self.people_bits, wide=wide, robust=self.needs_room), False
             return await self.pool(party, points)
-        fixed, drift = FixedPoint(party.engine, PRECISION), await _least_drift(pooled, drifts)
-        if not self._settled:
-            self._ties, self._settled, drift = await self._choose_ties(party, fixed), True, math.inf
-        gathered = gathered_ahead[0] if gathered_ahead else await self._ties.gather(pooled["risks"])
-        self._surveyed, self._inverted_at = pooled, coefficients
-        if self._logarithms:
-            self._logarithms = self._logarithms._replace(drift=self._logarithms.drift + drift)
+        if sizes:
+            await sizes.open(party, self._people)
+            self._sizes = sizes
+        if self._settled:
+            (gathered,) = done_ahead
+        else:
+            self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
+            gathered = await self._ties.gather(pooled["risks"])
+        self._surveyed, self._inverted_at, drift = pooled, coefficients, await _least_drift(pooled, drifts)
 
         # At the start of a plain fit every r is one, so S0 is a count.
         uneven = self._uneven or party.approximation.estimates
         span = (-ranges.risk, ranges.high) if uneven or coefficients.any() else (0, ranges.people)
-        work: list[Callable[[], Awaitable[Any]]] = [
-            lambda: self._derivatives(party, fixed, gathered, drift, span, full=full)
-        ]
-        if full:
-            work.append(lambda: self._sum_of_logarithms(party, gathered[0], *span))
-        (expected, sums, information), *logarithms = await party.together(*work)
-        observed, bits = pooled["observed"], expected.fraction_bits
-        totals = observed[:-1].with_fraction_bits(bits) - expected
-        if full:
-            self._logarithms = _Logarithms(logarithms[0], self._inverses, 0)
-            log_likelihood = observed[-1:] - logarithms[0]
-            deviance = (log_likelihood if sums.logs is None else log_likelihood + sums.logs) * -2
-            totals = concatenate([totals, concatenate([deviance, information]).with_fraction_bits(bits).as_product()])
-        return [PooledTally(await fixed.finish(totals, OPENED_BITS, ranges.total))]
+        while (totals := await self._totals(party, gathered, span, drift, full=full)) is None:
+            assert self._sizes
+            del self._sizes.orders[0]
+            self._ties = await self._rule_of_efron(party, self._sizes, self._ties.weights)
+            gathered = await self._ties.gather(pooled["risks"])
+            self._reciprocals = self._reciprocals if self._sizes.orders else None
+        return [PooledTally(totals)]
 
-    async def _sum_of_logarithms(self, party: Party, risks: Shared, low: int, high: int) -> Shared:
-        known, fixed = self._logarithms, FixedPoint(party.engine, PRECISION)
-        if known and 3 * known.drift + 2 < high - low:
-            high = int(1.45 * known.drift) + 1
-            risks, low = await fixed.rescale(risks * known.inverses, PRECISION + high, high + 1), -high
-        else:
-            known = None
-        logs = self._ties.weights[None] @ (await fixed.logarithm(risks, low, high))[:, None]
-        found = await party.together(lambda: fixed.rescale(logs[0], PRECISION, self.ranges.total), fixed.confirm)
-        total: Shared = found[0]
-        return known.total + total if known else total
+    async def _choose_ties(self, party: Party, pooled: Pooled) -> Breslow:
+        if self._sizes:
+            return await self._rule_of_efron(party, self._sizes, pooled["weights"])
+        return Breslow(self.ranges, pooled["weights"], *await party.engine.products(pooled.each("events")))
 
-    async def _derivatives(
-        self, party: Party, fixed: FixedPoint, gathered: Shared, drift: float, span: tuple[int, int], *, full: bool
-    ) -> tuple[Product, TieSums, Shared | None]:
-        """The expected part of the score, the sums over ties, and in a full round the information, all confirmed."""
-        ranges = self.ranges
+    async def _rule_of_efron(self, party: Party, sizes: TieSizes, weights: Shared) -> Breslow:
+        equal = self._model.weights is None and not party.approximation.affected
+        return await sizes.rule(party, self.ranges, weights, equal=equal)
 
-        async def invert() -> None:
-            if drift <= _LARGEST_DRIFT:
-                self._inverses = await fixed.refine(gathered[0], self._inverses, _above_exp(drift), *span)
-            else:
-                self._inverses = await fixed.reciprocal(gathered[0], *span)
+    async def _totals(
+        self, party: Party, gathered: Shared, span: tuple[int, int], drift: float, *, full: bool
+    ) -> Shared | None:
+        """What a round opens, with its ranges confirmed. None if the rule for ties was provisional, and has failed."""
+        fixed, ranges, ties = FixedPoint(party.engine, SERIES_PRECISION), self.ranges, self._ties
 
         async def fetch() -> None:
             self._first = concatenate([each async for each in self._moments(party, 1)], axis=1)
 
-        await party.together(fetch, invert)
-        sums = await self._ties.sums(fixed, gathered, self._inverses, ranges.people, full)
+        async def invert() -> Reciprocals:
+            found = await reciprocals(fixed, gathered[0], span, ranges.inverse_bits, self._reciprocals, drift)
+            await ties.expand(fixed, gathered, found.inverses, full=full)
+            return found
 
-        async def by_slot() -> Shared | None:
-            hazards = await fixed.rescale(sums.means * self._inverses, PRECISION + ranges.high, ranges.high + 6)
-            others = [sums.squares, self._inverses[None]] if full and sums.squares is not None else []
-            hazards, *others = await self._ties.scatter(hazards, *others)
-            self._hazards = hazards * np.array([[1], [-1]])[: len(hazards)]
-            if not others:
-                return None
-            self._squares, self._inverses_by_slot = others
-            await self._find_means(fixed, self._first, self._squares, self._inverses_by_slot)
-            return (await self._information(party, fixed, self._hazards[None], self._scaled_means[None]))[0]
+        async def add_up() -> Shared:
+            sums = await ties.sums(fixed, found.inverses, full=full)
+            return await fixed.rescale(await self._add_up(party, fixed, sums, found.logs), OPENED_BITS, ranges.total)
 
-        information, _ = await party.together(by_slot, fixed.confirm)
-        return (side_by_side(self._first) @ self._hazards.reshape(-1, 1))[:, 0], sums, information
+        async def confirm() -> bool:
+            try:
+                await fixed.confirm()
+            except DataError:
+                if ties.provisional:
+                    return False
+                raise
+            return True
 
-    async def _choose_ties(self, party: Party, fixed: FixedPoint) -> Ties:
-        pooled = await party.sum(self.events, field_bits=self.field.bits)
-        if not self._efron:
-            return Breslow(pooled["weights"], *await party.engine.products(pooled.each("events")))
-        if self._efron_rule is None:
-            self._efron_rule = Efron(party, self.slots)
-            await self._efron_rule.learn_sizes(party, pooled["events"])
-        equal = self._model.weights is None and not party.approximation.affected
-        await self._efron_rule.weigh(fixed, pooled["weights"], self.people_bits, equal=equal)
-        return self._efron_rule
+        _, found = await party.together(fetch, invert)
+        totals, confirmed = await party.together(add_up, confirm)
+        self._reciprocals = found if confirmed else self._reciprocals
+        return totals if confirmed else None
+
+    async def _add_up(self, party: Party, fixed: FixedPoint, sums: TieSums, logs: Shared) -> Product:
+        """The score, and in a full round the deviance and the information."""
+        hazards, *squares = await self._ties.scatter(sums.hazards, *[sums.squares] if sums.squares is not None else [])
+        self._hazards, observed = hazards * _SIGNS[: len(hazards)], self._surveyed["observed"]
+        expected = (side_by_side(self._first) @ self._hazards.reshape(-1, 1))[:, 0]
+        score = observed[:-1].with_fraction_bits(expected.fraction_bits) - expected
+        if not squares:
+            return score
+        (self._squares,), first = squares, await self._whole(self._first)
+        # Each jump of the hazard, times the mean of z. Under Efron's rule, a second row corrects for an own tie.
+        drifts = first[:1] * self._squares[0]
+        if len(first) > 1:
+            drifts = first * self._squares[::2, None] - first[::-1] * self._squares[1]
+        self._whole_first = first
+        self._drifts = await fixed.rescale(drifts, hazards.fraction_bits, self.ranges.drift)
+        logged = self._ties.weights[None] @ (logs if sums.logs is None else logs - sums.logs)
+        deviance = (logged - observed[-1:].with_fraction_bits(logged.fraction_bits)) * 2
+        (information,) = await self._information(party, self._hazards[None], self._drifts[None])
+        return concatenate([score, deviance.with_fraction_bits(score.fraction_bits), information])
+
+    async def _whole(self, first: Shared) -> Shared:
+        """S1, and E1 where it is needed, from what the sites shared."""
+        return first
 
     async def _moments(self, party: Party, degree: int) -> AsyncIterator[Shared]:
         """Batch by batch, for the last round that was evaluated."""
@@ -261,48 +269,52 @@ class PooledRiskSets(PartialLikelihood):
         for factors in self._batches(degree)[1:]:
             yield await self._fetch(party, self.moments, ranges=tuple(self.ranges), factors=factors)
 
-    async def _find_means(self, fixed: FixedPoint, first: Shared, squares: Shared, inverses: Shared) -> None:
-        """S1/S0 and E1/S0, and what they are multiplied by to give each slot's sum of squared means."""
-        ranges = self.ranges
-        means = self._means = await fixed.multiply(first, inverses, ranges.coordinate + 1)
-        scaled = means[:1] * squares[0]
-        if len(means) > 1:
-            scaled = stack([scaled[0], means[1] * squares[2]]) - means[::-1] * squares[1]
-        self._scaled_means = await fixed.rescale(scaled, PRECISION, 2 * ranges.people + ranges.coordinate + 4)
+    async def _information(self, party: Party, hazards: Shared, drifts: Shared) -> Product:
+        """An upper triangle for each entry along the first axis of `hazards` and `drifts`."""
+        weights, last = hazards.reshape(len(hazards), -1), len(self._batches(2)) - 1
+        parts: list[Product] = []
+        async for each in self._moments(party, 2):
+            squares = weights @ side_by_side(each).T
+            # A product would keep its batch in memory.
+            parts.append(squares if len(parts) == last else (await party.engine.reduce(squares)).as_product())
+        first = side_by_side(self._whole_first).T
+        return concatenate(parts, axis=1) - stack([(side_by_side(each) @ first).rearranged(upper) for each in drifts])
 
-    async def _information(self, party: Party, fixed: FixedPoint, hazards: Shared, scaled_means: Shared) -> Shared:
-        """An upper triangle for each entry along the first axis of `hazards` and `scaled_means`."""
-        weights = hazards.reshape(len(hazards), -1)
-        parts = [await party.engine.reduce(weights @ side_by_side(each).T) async for each in self._moments(party, 2)]
-        squares, means = concatenate(parts, axis=1), side_by_side(self._means)
-        centres = [side_by_side(scaled_means[at]) @ means.T for at in range(len(hazards))]
-        centre = stack([each.rearranged(upper) for each in centres]).with_fraction_bits(squares.fraction_bits)
-        return await fixed.rescale(-centre + squares, PRECISION, self.ranges.total)
+    async def with_room(self, party: Party, *arrays: Shared) -> list[Shared]:
+        """Sums of hazards, their variances or drifts, in a field that can hold their squares. One hop."""
+        ranges = self.ranges._replace(robust=True)
+        if ranges.field == self.field:
+            return list(arrays)
+        bits = max(each.fraction_bits for each in arrays) + ranges.people + max(ranges.drift, ranges.variance)
+        moved = unflatten(await party.engine.convert(flatten(arrays), ranges.field, bits), arrays)
+        return [each.halved(own.fraction_bits - each.fraction_bits) for each, own in zip(moved, arrays, strict=True)]
 
-    async def _drifts(self, fixed: FixedPoint) -> Shared:
-        """Each jump of the hazard, times the mean of z. Under Efron's rule, a second row corrects for an own tie."""
-        bound = self.ranges.high + self.ranges.people + self.ranges.coordinate + 6
-        return await fixed.rescale(self._scaled_means * self._inverses_by_slot, self._hazards.fraction_bits, bound)
-
-    async def baseline(self, fixed: FixedPoint) -> tuple[Shared, Shared, Shared]:
+    def baseline(self) -> tuple[Shared, Shared, Shared]:
         """After a full round, by slot: the jumps of the hazard at z = 0, their variances, and the drifts."""
-        high, inverses = self.ranges.high, self._inverses_by_slot
-        squared = await fixed.rescale(inverses * inverses, PRECISION + 2 * high, 2 * high)
-        variances = await fixed.rescale(squared * self._squares[:1], squared.fraction_bits, 2 * high + 6)
-        return self._hazards[:1], variances, (await self._drifts(fixed))[0]
+        return self._hazards[:1], self._squares[:1], self._drifts[0]
+
+    async def _event_means(self, fixed: FixedPoint) -> Shared:
+        """By coordinate and slot: the mean of z with which an event there is compared."""
+        assert self._reciprocals
+        averages = await self._ties.averages(fixed, self._reciprocals.inverses)
+        means = (self._whole_first * (averages * _SIGNS[: len(averages)])[:, None]).sum(0)
+        return await fixed.rescale(means, self._hazards.fraction_bits, self.ranges.coordinate + 1)
 
     def _exit_moments_from(self, party: Party) -> Callable[[Integers], Awaitable[Shared]]:
-        return lambda pairs: self._fetch(party, self.exit_moments, ranges=tuple(self.ranges), pairs=pairs)
+        ranges = tuple(self.ranges._replace(robust=True))
+        return lambda pairs: self._fetch(party, self.exit_moments, ranges=ranges, pairs=pairs)
 
     async def _residual_products(self, party: Party, declared: Pooled) -> Shared:
         party.progress("Finding robust errors")
-        fixed, ranges = FixedPoint(party.engine, PRECISION), self.ranges
-        bits, drifts = self._hazards.fraction_bits, await self._drifts(fixed)
-        averages = (await self._ties.averages(fixed, ranges.people)) * np.array([[1], [-1]])[: len(drifts)]
-        means = await fixed.rescale((self._means * averages[:, None]).sum(0), bits, ranges.coordinate + 1)
-        exit_moments = self._exit_moments_from(party)
-        total = await sandwich.middle(fixed, ranges, self.shape[1], self._hazards, drifts, means, exit_moments)
-        return await fixed.finish(total, OPENED_BITS, ranges.people + ranges.total + 4)
+        fixed, ranges = FixedPoint(party.engine, SERIES_PRECISION), self.ranges
+        hazards, drifts, means = await self.with_room(
+            party, self._hazards, self._drifts, await self._event_means(fixed)
+        )
+        total = await sandwich.middle(
+            fixed, ranges, self.shape[1], hazards, drifts, means, self._exit_moments_from(party)
+        )
+        finished = await fixed.finish(total, OPENED_BITS, high := ranges.people + ranges.total + 4)
+        return await party.engine.convert(finished, self.field, OPENED_BITS + high)  # that of the information
 
     async def score_by_time(self, party: Party, fixed: FixedPoint) -> Shared:
         observed = await self._fetch(party, self.sums_over_events, ranges=tuple(self.ranges))
@@ -311,18 +323,11 @@ class PooledRiskSets(PartialLikelihood):
 
     async def scaled_information(self, party: Party, fixed: FixedPoint, scales: Shared) -> Shared:
         ranges, by_slot = self.ranges, scales.rearranged(lambda places: np.tile(places, self.shape[0]))[:, None]
-        hazards = await fixed.rescale(by_slot * self._hazards, self._hazards.fraction_bits, ranges.high + 7)
-        means = await fixed.multiply(by_slot[:, None], self._scaled_means, 2 * ranges.people + ranges.coordinate + 5)
-        return await self._information(party, fixed, hazards, means)
+        both = concatenate([self._hazards, self._drifts.reshape(-1, self.slots)])
+        scaled, rows = await fixed.rescale(by_slot * both, both.fraction_bits, ranges.drift), len(self._hazards)
+        drifts = scaled[:, rows:].reshape(len(scales), *self._drifts.shape)
+        return await fixed.rescale(await self._information(party, scaled[:, :rows], drifts), PRECISION, ranges.total)
 
 
 async def _least_drift(surveyed: Pooled, drifts: Floats) -> float:
     return float(drifts[~await surveyed.any("drifted")].min(initial=np.inf))
-
-
-def _above_exp(value: float) -> float:
-    """Just above exp(value), for values up to 12, by arithmetic that rounds alike everywhere."""
-    power = 1 / (1 - value / 256)
-    for _ in range(8):
-        power *= power
-    return power * (1 + 1e-12)

@@ -37,7 +37,7 @@ def encoding_in(field_bits: int, integer_bits: int, fraction_bits: int = 0) -> E
 
 
 def counts_in(field_bits: int, counts: Integers) -> Contribution:
-    return Contribution(encoding_in(field_bits, COUNTS.integer_bits), counts.astype(object))
+    return Contribution(encoding_in(field_bits, COUNTS.integer_bits), counts.astype(np.int64))
 
 
 def not_a_few_events(policy: Policy) -> float:

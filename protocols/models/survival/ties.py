@@ -1,8 +1,14 @@
 """The parties' side of Breslow's and Efron's rules for tied events, on shares. `sample` defines the symbols.
 
-Efron's sums over the d denominators of a slot are functions of the one ratio E0/S0, which lies between 0 and 1. They
-are evaluated as Chebyshev series, whose coefficients depend on d. So the parties open the values of d, but only after
-a shuffle that parts them from their times, and work in that order.
+Efron's denominators are S0/g, where g = 1/(1 − qρ) and ρ = E0/S0. So each of his sums is Breslow's, times a mean over
+the tie that depends only on ρ and on the tie's size d. The parties open the values of d, but only after a shuffle that
+parts them from their times. There are two ways to find those means:
+
+- In general they are Chebyshev series for ρ from 0 to 1, whose coefficients are public in the shuffled order. Each
+  round then shuffles twice, but skips the slots that have no event.
+- In a large study nearly all slots have events, and ρ is small in all. A few terms of the power series are then exact
+  to the last digit. Their coefficients are put back in the order of time once, in secret, and no round shuffles.
+  Whether the terms suffice is one of a round's range checks. If not, the round is done again with a longer series.
 
 The values of d add up to the number of events. So where that is to have noise, the sites add decoys: slots whose events
 have no weight, and which therefore change no sum.
@@ -10,25 +16,32 @@ have no weight, and which therefore change no sum.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from statistics import NormalDist
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from protocols.arrays import Floats, Integers
 from protocols.job.noise import SITE_VARIANCE, Noise
 from protocols.job.party import Party
+from protocols.models.survival.likelihood import PRECISION
+from protocols.models.survival.ranges import SERIES_PRECISION, Ranges
 from protocols.models.survival.risk_sets import RiskSets
 from protocols.mpc.fixed import FixedPoint
-from protocols.mpc.shared import Shared, concatenate, stack
+from protocols.mpc.shared import Product, Shared, concatenate, flatten, unflatten
 from protocols.mpc.shuffle import Shuffle
 from protocols.sharing.encoding import to_fixed
 
-_SERIES_ERROR = 2.0**-38
+_ERROR_BITS = 38
 _DECOYS = 32
+_ORDERS = (4, 8, 16)
+# Power series are tried from so many events on, in all and for each slot. Below that they would save little.
+_MANY_EVENTS, _EVENTS_IN_A_SLOT = 2000, 2
+_DWINDLING = 4  # of a typical risk set, from the number of people
 
 
 def disguised_ties(noise: Noise, sets: RiskSets) -> Integers:
@@ -48,119 +61,134 @@ def disguised_ties(noise: Noise, sets: RiskSets) -> Integers:
 
 
 class TieSums(NamedTuple):
-    """With g = S0 / (S0 − q·E0), sums over each slot's denominators, times the mean weight of its events."""
+    """Sums over each slot's denominators D, times the mean weight of its events."""
 
-    means: Shared
-    """Of g, and for Efron's rule of qg."""
+    hazards: Shared
+    """Of 1/D, and for Efron's rule of q/D."""
     squares: Shared | None = None
-    """Of g², and for Efron's rule of qg² and q²g²."""
+    """In a full round: of 1/D², and for Efron's rule of q/D² and q²/D²."""
     logs: Shared | None = None
-    """Of log g, added over all slots."""
-
-
-class Ties(Protocol):
-    """Divisions and logarithms are done in an order of the rule's choosing, in which S0 is never zero."""
-
-    weights: Shared
-    """The weight of each slot's events, in that order."""
-
-    async def gather(self, risk_sums: Shared) -> Shared:
-        """S0, and E0 where it is needed, in that order."""
-
-    async def sums(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, high: int, full: bool) -> TieSums:
-        """For fewer than 2**high people, with `inverses` holding 1/S0."""
-
-    async def scatter(self, *arrays: Shared) -> list[Shared]:
-        """Matrices with a column for each slot, back in the order of time."""
-
-    async def averages(self, fixed: FixedPoint, high: int) -> Shared:
-        """The means of g, and for Efron's rule of qg, in the last call of `sums`. In the order of time."""
+    """In a full round under Efron's rule: the plain mean of log g."""
 
 
 class Breslow:
-    def __init__(self, weights: Shared, idle: Shared) -> None:
-        """`idle` is 1 for the slots with no events, whose S0 does not matter."""
-        self.weights, self._idle = weights, idle
+    """Also the base of the other rules. Each works in an order of its own choosing, in which S0 is never zero."""
+
+    provisional = False
+    """Whether a failed range check may only mean that another rule is needed."""
+
+    def __init__(self, ranges: Ranges, weights: Shared, idle: Shared) -> None:
+        """`weights` are those of each slot's events. `idle` is 1 for the slots with none, whose S0 does not matter."""
+        self._ranges, self.weights, self._idle = ranges, weights, idle
 
     async def gather(self, risk_sums: Shared) -> Shared:
-        return risk_sums + self._idle.with_fraction_bits(risk_sums.fraction_bits)
-
-    async def sums(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, high: int, full: bool) -> TieSums:
-        return TieSums(self.weights[None], self.weights[None])
+        """S0, and E0 where it is needed, in the rule's order."""
+        idle = self._idle.with_fraction_bits(risk_sums.fraction_bits)
+        return concatenate([risk_sums[:1] + idle, risk_sums[1:]])
 
     async def scatter(self, *arrays: Shared) -> list[Shared]:
+        """Matrices with a column for each slot, back in the order of time."""
         return list(arrays)
 
-    async def averages(self, fixed: FixedPoint, high: int) -> Shared:
-        return Shared.public(self._idle.field, np.ones((1, len(self._idle)), object)).with_fraction_bits(
-            fixed.precision
-        )
+    async def expand(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, *, full: bool) -> None:
+        """The part of a round that can leave range checks behind. `sums` can then run beside their confirmation."""
+
+    async def sums(self, fixed: FixedPoint, inverses: Shared, *, full: bool) -> TieSums:
+        """A slot with no events gets zeros, but for one rounding."""
+        ranges, weights = self._ranges, self.weights[None]
+        parts = [(inverses * weights, ranges.hazard), *([(inverses * inverses, 2 * ranges.risk)] if full else [])]
+        hazards, *squares = await _shortened(fixed, PRECISION, *parts)
+        if not full:
+            return TieSums(hazards)
+        return TieSums(hazards, await fixed.rescale(squares[0] * weights, squares[0].fraction_bits, ranges.variance))
+
+    async def averages(self, fixed: FixedPoint, inverses: Shared) -> Shared:
+        """After a round: the plain means of 1/D, and for Efron's rule of q/D. In the order of time."""
+        return inverses[None]
 
 
-class Efron:
+class Efron(Breslow, ABC):
+    _means: Shared | Product
+    """Of g and qg. In a full round also of g², qg², q²g² and log g."""
+
+    @abstractmethod
+    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product: ...
+
+    async def expand(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, *, full: bool) -> None:
+        async def means() -> Shared | Product:
+            return await self._find_means(fixed, await fixed.multiply(gathered[1], inverses, 1), 6 if full else 2)
+
+        untied = functools.partial(Breslow.sums, self, fixed, inverses, full=full)
+        self._means, self._untied = await fixed.engine.together(means, untied)
+
+    async def sums(self, fixed: FixedPoint, inverses: Shared, *, full: bool) -> TieSums:
+        ranges, (hazards, squares, _) = self._ranges, self._untied
+        if isinstance(means := self._means, Product):
+            means = self._means = await fixed.rescale(means, fixed.precision, ranges.people + 2)
+        parts = [(means[:2] * hazards, ranges.hazard)]
+        if squares is None:
+            return TieSums(*await _shortened(fixed, fixed.precision, *parts))
+        hazards, squares = await _shortened(fixed, fixed.precision, *parts, (means[2:5] * squares, ranges.variance))
+        return TieSums(hazards, squares, means[5])
+
+    async def averages(self, fixed: FixedPoint, inverses: Shared) -> Shared:
+        assert isinstance(self._means, Shared)
+        averages = await _shortened(fixed, fixed.precision, (self._means[:2] * inverses, self._ranges.risk + 5))
+        return (await self.scatter(*averages))[0]
+
+
+async def _shortened(fixed: FixedPoint, drop: int, *parts: tuple[Product, int]) -> list[Shared]:
+    """Products, each with the exponent that bounds it, with so many fraction bits fewer. One hop."""
+    products = [each for each, _ in parts]
+    flat = await fixed.engine.truncate(flatten(products), drop, max(each.fraction_bits + high for each, high in parts))
+    pieces = zip(unflatten(flat, products), products, strict=True)
+    return [piece.halved(each.fraction_bits - products[0].fraction_bits) for piece, each in pieces]
+
+
+class TieSizes:
+    """The number of events in each slot and decoy, in a shuffled order. It chooses how Efron's sums are found."""
+
     def __init__(self, party: Party, slots: int) -> None:
         self._real, self._slots = slots, slots + _DECOYS * bool(party.approximation.affected)
         self._shuffle = Shuffle(party.engine, self._slots)
 
-    async def learn_sizes(self, party: Party, events: Shared) -> None:
-        _, shuffled = await party.together(party.settle_flags, lambda: self._shuffle.apply(events))
-        sizes = (await party.open("tie sizes, shuffled", shuffled)).astype(np.int64)
+    async def shuffle(self, events: Shared) -> None:
+        self._shuffled = await self._shuffle.apply(events)
+
+    async def open(self, party: Party, people: int) -> None:
+        sizes = (await party.open("tie sizes, shuffled", self._shuffled)).astype(np.int64)
         self._order = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes == 0) :]
-        self._sizes = sizes[self._order]
-        distinct, starts = np.unique(self._sizes, return_index=True)
-        ends = [*starts[1:], len(self._sizes)]
-        self._groups = [slice(*span) for size, *span in zip(distinct, starts, ends, strict=True) if size > 1]
-        self._series = [efron_series(size) for size in distinct.tolist() if size > 1]
-        if self._series:
-            scales = [np.broadcast_to(abs(each).max(), each.shape) for each in self._series]
-            agreed = await party.agree(np.hstack(self._series), 1e-12 * np.hstack(scales))
-            self._series = np.hsplit(agreed, np.cumsum([each.shape[1] for each in self._series[:-1]], dtype=int))
+        self.sizes = sizes[self._order]
+        """Of the slots with events, from the smallest up."""
+        self.orders: list[int] = []
+        """Of the power series that are still worth trying."""
+        if (events := int(sizes.sum())) >= max(_MANY_EVENTS, _EVENTS_IN_A_SLOT * self._real):
+            ratios = np.minimum(self.sizes * _DWINDLING / people, 1)
+            powers = ratios * ratios
+            for order in _ORDERS:
+                powers = powers * powers
+                if math.fsum(self.sizes * powers) * 2**_ERROR_BITS < events * order:
+                    self.orders.append(order)
 
-    async def weigh(self, fixed: FixedPoint, weights: Shared, high: int, *, equal: bool) -> None:
-        """Takes the weights of each slot's events, which are just their numbers if all are `equal`."""
-        self._mean_weights = None
+    async def rule(self, party: Party, ranges: Ranges, weights: Shared, *, equal: bool) -> Efron:
+        """From the weights of each slot's events, which are just their numbers if all are `equal`."""
+        if self.orders:
+            table = Shared.public(ranges.field, to_fixed(_power_table(self.sizes, self.orders[0]), SERIES_PRECISION))
+            return PowerSeries(ranges, weights, *await self.scatter(table), events=int(self.sizes.sum()))
         if equal:
-            self.weights = Shared.public(weights.field, self._sizes).with_fraction_bits(weights.fraction_bits)
-            return
-        self.weights = await self._in_order(weights, 0)
-        self._mean_weights = await self._per_event(fixed, self.weights, high)
+            weights = Shared.public(ranges.field, self.sizes).with_fraction_bits(PRECISION)
+        else:
+            weights = await self.gather(weights, 0)
+        rule = ChebyshevSeries(ranges, weights, self)
+        await rule.agree(party)
+        return rule
 
-    async def _per_event(self, fixed: FixedPoint, sums: Shared, high: int) -> Shared:
-        bits = fixed.precision + high
-        return await fixed.rescale((sums * to_fixed(1 / self._sizes, bits)).halved(bits), fixed.precision, high + 5)
-
-    async def averages(self, fixed: FixedPoint, high: int) -> Shared:
-        return (await self.scatter(await self._per_event(fixed, self._plain_sums, high)))[0]
-
-    async def gather(self, risk_sums: Shared) -> Shared:
-        return await self._in_order(risk_sums, [[1], [0]])
-
-    async def _in_order(self, values: Shared, of_decoys: int | list[list[int]]) -> Shared:
+    async def gather(self, values: Shared, of_decoys: int | list[list[int]]) -> Shared:
         if decoys := self._slots - self._real:
             filling = np.broadcast_to(of_decoys, (*values.shape[:-1], decoys)).astype(object)
             filled = Shared.public(values.field, filling).with_fraction_bits(values.fraction_bits)
             values = concatenate([values, filled], axis=-1)
         return (await self._shuffle.apply(values))[..., self._order]
-
-    async def sums(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, high: int, full: bool) -> TieSums:
-        one, bound = 1 << fixed.precision, 2 * high + 2
-        ratios = await fixed.multiply(gathered[1], inverses, 1)
-        series = (ratios[None, : len(ratios) - _length(self._groups)] * 0)[[0] * (3 if full else 1)]
-        if self._groups:
-            arguments = [2 * ratios[group] - one for group in self._groups]
-            tied = await fixed.chebyshev(arguments, [each[: len(series)] for each in self._series], bound)
-            series = concatenate([series, *tied], axis=1)
-        # Since g = 1 + ratio·qg, the other sums follow from those of qg and q²g².
-        scaled = await fixed.multiply(series[:2], ratios, bound)
-        rows = [scaled[0] + self._sizes.astype(object) * one, series[0]]
-        if full:
-            middle = series[0] + scaled[1]
-            rows += [rows[0] + await fixed.multiply(middle, ratios, bound), middle, series[1], series[2]]
-        sums = stack(rows)
-        self._plain_sums = sums[:2]
-        if self._mean_weights is not None:
-            sums = await fixed.multiply(sums, self._mean_weights, bound)
-        return TieSums(sums[:2], sums[2:5], sums[5:].sum(1)) if full else TieSums(sums)
 
     async def scatter(self, *arrays: Shared) -> list[Shared]:
         ends = np.cumsum([len(array) for array in arrays]).tolist()
@@ -171,28 +199,95 @@ class Efron:
         ]
 
 
-def _length(groups: Sequence[slice]) -> int:
-    return sum(group.stop - group.start for group in groups)
+class PowerSeries(Efron):
+    """With m(j) for the mean of q**j over a tie, that of q**a·g is Σ m(a + j)·ρ**j, and likewise for g² and log g."""
+
+    provisional = True
+
+    def __init__(self, ranges: Ranges, weights: Shared, table: Shared, *, events: int) -> None:
+        order, table = len(table) - 1, table.halved(SERIES_PRECISION)
+        # The first row is exactly 0 or 1, so a division in the field is exact too.
+        idle = 1 - table[0].halved(-SERIES_PRECISION) * pow(2, -SERIES_PRECISION, ranges.field.modulus)
+        super().__init__(ranges, weights, idle)
+        self._root = table[-1]
+        self._tolerance = ((events // len(idle)).bit_length() - 1 - _ERROR_BITS) // 2
+        # By mean, and power of ρ. Terms of the order or beyond are left out, where a sum over the events counts as ρ.
+        powers, shifts = np.arange(order), np.array([0, 1, 0, 1, 2, 0])[:, None]
+        factors = np.array([*[powers**0] * 2, *[powers + 1] * 3, np.append(0, 1 / powers[1:])])
+        kept = powers + shifts < order
+        scaled = table[(powers + shifts) * kept] * to_fixed(factors * kept, SERIES_PRECISION)[..., None]
+        self._terms = scaled.halved(SERIES_PRECISION)
+
+    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product:
+        powers, order = ratios[None], self._terms.shape[1]
+        while len(powers) < order // 2:
+            powers = concatenate([powers, await fixed.multiply(powers, powers[-1], 1)])
+        # The last of these, squared, is the first term that is left out.
+        higher = await fixed.multiply(concatenate([powers[:-1], self._root[None]]), powers[-1], self._ranges.people)
+        fixed.expect_small(higher[-1], self._tolerance)
+        terms = self._terms[:rows]
+        return (concatenate([powers, higher[:-1]]) * terms[:, 1:]).sum(1) + terms[:, 0] * (1 << fixed.precision)
+
+
+def _power_table(sizes: Integers, order: int) -> Floats:
+    """For each size d, the means of q**j for j below the order, and the root of the sum of q**order."""
+    ranks, rows = np.arange(sizes.max(), dtype=np.float64), []
+    powers, scales = np.ones(len(ranks)), sizes.astype(np.float64)
+    for _ in range(order + 1):
+        rows.append(powers.cumsum()[sizes - 1] / scales)
+        powers, scales = powers * ranks, scales * sizes
+    return np.array([*rows[:-1], np.sqrt(rows[-1] * sizes)])
+
+
+class ChebyshevSeries(Efron):
+    def __init__(self, ranges: Ranges, weights: Shared, ties: TieSizes) -> None:
+        self._ranges, self.weights, self._ties = ranges, weights, ties
+        distinct, starts = np.unique(ties.sizes, return_index=True)
+        ends = [*starts[1:], len(ties.sizes)]
+        self._single = int(np.count_nonzero(ties.sizes == 1))
+        self._groups = [slice(*span) for size, *span in zip(distinct, starts, ends, strict=True) if size > 1]
+        self._series = [efron_series(size) for size in distinct.tolist() if size > 1]
+
+    async def agree(self, party: Party) -> None:
+        if self._series:
+            scales = [np.broadcast_to(abs(each).max(), each.shape) for each in self._series]
+            agreed = await party.agree(np.hstack(self._series), 1e-12 * np.hstack(scales))
+            self._series = np.hsplit(agreed, np.cumsum([each.shape[1] for each in self._series[:-1]], dtype=int))
+
+    async def gather(self, risk_sums: Shared) -> Shared:
+        return await self._ties.gather(risk_sums, [[1], [0]])
+
+    async def scatter(self, *arrays: Shared) -> list[Shared]:
+        return await self._ties.scatter(*arrays)
+
+    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product:
+        one, untied = 1 << fixed.precision, np.array([1, 0, 1, 0, 0, 0])[:rows, None].repeat(self._single, axis=1)
+        means = [Shared.public(ratios.field, untied * one, fixed.precision)]
+        if self._groups:
+            centred, series = 2 * ratios - one, [each[:rows] for each in self._series]
+            means += await fixed.chebyshev([centred[group] for group in self._groups], series, self._ranges.people + 2)
+        return concatenate(means, axis=1)
 
 
 def efron_series(size: int) -> Floats:
-    """Chebyshev coefficients, in 2·E0/S0 − 1, of the sums of qg, q²g² and log g over the denominators of one tie.
+    """Chebyshev coefficients, in x = 2ρ − 1, of the means of g, qg, g², qg², q²g² and log g over one tie.
 
-    With s = √(1 − q) and ρ = (1 − s)/(1 + s), 1/g is (1 + s)²/4 times Poisson's kernel 1 − 2ρx + ρ², whose reciprocal,
+    With s = √(1 − q) and k = (1 − s)/(1 + s), 1/g is (1 + s)²/4 times Poisson's kernel 1 − 2kx + k², whose reciprocal,
     its square and its logarithm all have known series.
     """
-    q = np.arange(1, size) / size
+    q = np.arange(size) / size
     s = np.sqrt(1 - q)
-    rho = (1 - s) / (1 + s)
+    k = (1 - s) / (1 + s)
     length, tail = 1, 1.0
-    while tail > _SERIES_ERROR:
-        length, tail = length + 1, tail * float(rho[-1])
-    weights = np.array([q / s, (q / s) ** 2, (q / s) ** 2 * (1 + rho**2) / (1 - rho**2), np.ones(size - 1)])
-    series = np.zeros((3, length))
-    series[:, 0] = weights[0].sum(), weights[2].sum(), -2 * np.log((1 + s) / 2).sum()
+    while tail > 2.0**-_ERROR_BITS:
+        length, tail = length + 1, tail * float(k[-1])
+    plain, rising = (q ** np.arange(count)[:, None] / s ** (count - 1) for count in (2, 3))
+    weights = np.vstack([plain, rising * (1 + k**2) / (1 - k**2), np.ones(size), rising]) / size
+    series = np.zeros((6, length))
+    series[:, 0] = *weights[:5].sum(axis=1), -2 * np.log((1 + s) / 2).mean()
     for doubling in range(math.ceil(math.log2(length))):
         n = np.arange(2**doubling, min(2 ** (doubling + 1), length))
-        alive = rho ** n[0] > 1e-18
-        plain, rising, level, logs = 2 * weights[:, alive] @ rho[alive, None] ** n
-        series[:, n] = plain, n * rising + level, logs / n
+        alive = k ** n[0] > 1e-18
+        sums = 2 * weights[:, alive] @ k[alive, None] ** n
+        series[:, n] = *sums[:2], *(sums[2:5] + n * sums[6:]), sums[5] / n
     return series

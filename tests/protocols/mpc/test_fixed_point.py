@@ -1,6 +1,5 @@
 """The secret arithmetic against exact arithmetic, above all at the ends of its ranges."""
 
-import math
 from fractions import Fraction
 
 import numpy as np
@@ -84,17 +83,6 @@ def test_reciprocal_across_its_range(ends):
     np.testing.assert_allclose(got * values, 1, rtol=1e-14)
 
 
-@settings(max_examples=4)
-@given(RANGES)
-@example((-18, 36))
-@example((-87, 100))
-def test_logarithm_across_its_range(ends):
-    (low, high), field = ends, field_with(room_needed(PRECISION, ends[1] - ends[0]))
-    values = across(low, high)
-    got = secretly(lambda fixed, x: fixed.logarithm(x, low, high), values, PRECISION - low, field)
-    np.testing.assert_allclose(got, np.log(values), rtol=0, atol=5e-14)
-
-
 @pytest.mark.parametrize("high", [1, 7, 30, 60])
 def test_reciprocal_of_counts_takes_zero(high):
     counts = np.array([0, 1, 2, 2**high - 1, 2**high], float)
@@ -103,41 +91,30 @@ def test_reciprocal_of_counts_takes_zero(high):
     assert 0 < got[0] < 2**10
 
 
-@settings(max_examples=10)
-@given(st.floats(-12, 2.7))
-def test_refining_from_either_end_of_its_factor(exponent):
-    factor, values = math.exp(math.exp(exponent)), np.tile(across(-20, 20), 2)
-    guesses = np.repeat([factor, 1 / factor], len(values) // 2) / values
-    got = secretly(lambda fixed, x: fixed.refine(x[0], x[1], factor, -20, 20), [values, guesses], 72, high=21)
-    np.testing.assert_allclose(got * values, 1, rtol=1e-14)
-
-
 @pytest.mark.parametrize("value", [-1, 0, 2.0**-16, 2.0**11, 2.0**30])
-@pytest.mark.parametrize("function", ["reciprocal", "logarithm"])
-def test_leaving_a_range_is_an_error(function, value):
-    value = value * 8 if function == "logarithm" and value > 1 else value
+def test_leaving_a_range_is_an_error(value):
     with pytest.raises(DataError, match="left the range"):
-        secretly(lambda fixed, x: getattr(fixed, function)(x, -10, 10), [1, 2, value], 62, high=11)
+        secretly(lambda fixed, x: fixed.reciprocal(x, -10, 10), [1, 2, value], 62, high=11)
 
 
-@settings(max_examples=16)
-@given(st.sampled_from(["reciprocal", "logarithm"]), st.floats(0, 5), st.sampled_from([1, -1]))
-def test_just_outside_a_range_the_result_is_right_or_an_error(function, beyond, side):
+@settings(max_examples=8)
+@given(st.floats(0, 5), st.sampled_from([1, -1]))
+def test_just_outside_a_range_the_result_is_right_or_an_error(beyond, side):
     value = 2.0 ** (side * (10 + beyond))
     try:
-        (got,) = secretly(lambda fixed, x: getattr(fixed, function)(x, -10, 10), [value], 70, high=16)
+        (got,) = secretly(lambda fixed, x: fixed.reciprocal(x, -10, 10), [value], 70, high=16)
     except DataError:
         assert beyond > 0
     else:
-        assert got == pytest.approx(1 / value if function == "reciprocal" else math.log(value), rel=1e-13)
+        assert got == pytest.approx(1 / value, rel=1e-13)
 
 
 @pytest.mark.parametrize(("parties", "threshold"), [(3, 1), (5, 2), (7, 3)])
 def test_a_range_check_passes_half_its_bound_and_never_the_whole(parties, threshold):
     def checked(size):
         async def check(fixed, values):
-            fixed._expect_small(values[:1], 3)
-            fixed._expect_small(values[1:], -20)
+            fixed.expect_small(values[:1], 3)
+            fixed.expect_small(values[1:], -20)
             return values
 
         return secretly(check, [-5.6, size * 2.0**-20], PRECISION, parties=parties, threshold=threshold)
@@ -149,17 +126,10 @@ def test_a_range_check_passes_half_its_bound_and_never_the_whole(parties, thresh
 
 
 @pytest.mark.parametrize("high", [1, 2, 3, 4, 7, 12, 33])
-def test_logarithms_and_reciprocals_hold_at_every_place_in_their_range(high):
+def test_reciprocals_hold_at_every_place_in_their_range(high):
     values = 2.0 ** np.linspace(0, high, 300)
-    got = secretly(lambda fixed, x: fixed.logarithm(x, 0, high), values, PRECISION)
-    np.testing.assert_allclose(got, np.log(values), rtol=0, atol=5e-14)
     got = secretly(lambda fixed, x: fixed.reciprocal(x, 0, high), values, PRECISION, parties=5, threshold=2)
     np.testing.assert_allclose(got * values, 1, rtol=1e-14)
-
-
-def test_a_poor_guess_is_an_error():
-    with pytest.raises(DataError, match="left the range"):
-        secretly(lambda fixed, x: fixed.refine(x[0], x[1], 1.01, -4, 4), [[2], [0.3]], 60)
 
 
 def series(coefficients):
