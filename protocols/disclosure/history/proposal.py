@@ -13,7 +13,7 @@ from protocols.disclosure.history.catalogue import Catalogue
 from protocols.disclosure.history.claims import Claim, Kind, MatrixKey
 from protocols.disclosure.history.selection import Present, Selection, Selector, TooIntricate
 from protocols.formula.factors import Split
-from protocols.job.people import variables_of
+from protocols.job.people import Group, variables_of
 
 
 class ProposedSets:
@@ -29,6 +29,7 @@ class ProposedSets:
         self.intricate = False
         """Whether the sets may not capture what the conditions give away, so that only approval makes it exact."""
         self.compound = False
+        self._last_judged: Group | None = None
         for claim in claims:
             self._add(claim)
             self._add_pieces(claim)
@@ -73,8 +74,11 @@ class ProposedSets:
                     self._enter(MatrixKey(variable, "shown"), [self._position(people)])
         if claim.hidden:
             return
-        self.intricate |= claim.intricate or selection.is_intricate(group)
-        self.compound |= bool(selection.compounded(self._read(group)))
+        self.intricate |= claim.intricate
+        if group is not self._last_judged:  # a model makes a run of claims on each group
+            self.intricate |= selection.is_intricate(group)
+            self.compound |= bool(selection.compounded(self._read(group)))
+            self._last_judged = group
         for variable in sorted(claim.measured if claim.partial else valued | group.selectors):
             self._draws[variable].add(claim.draw)
             present, everyone = self._sets_for(people, variable)
