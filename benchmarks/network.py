@@ -12,6 +12,9 @@ from smpc._local_founding import found
 from tests.support.members import configure
 from tests.support.proxy import Proxy
 
+DELAY = 0.05
+"""In seconds, one way: as between countries."""
+
 
 @contextlib.contextmanager
 def networked(study):
@@ -26,4 +29,4 @@ def networked(study):
             LocalConsortium(folder, 600) as local,
             smpc.connect(local.manifest_path, local.identity_path, proxy=others.url) as analyst,
         ):
-            yield SimpleNamespace(run=analyst.run, sites=sites, others=others)
+            yield SimpleNamespace(run=analyst.run, local=local, sites=sites, others=others)

@@ -8,9 +8,7 @@ import time
 import pytest
 
 from benchmarks.catalogue import WORK, reworded, write_registry
-from benchmarks.network import networked
-
-DELAY = 0.05
+from benchmarks.network import DELAY, networked
 
 
 @pytest.fixture(scope="module")

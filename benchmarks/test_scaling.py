@@ -1,36 +1,55 @@
-"""How time grows with the rows, and the parties' work with the sites."""
+"""How time grows with the rows, and with the sites when every link has 50 ms of one-way delay.
 
+All members share this machine's cores, so each member's own processor time is given beside the time on the clock.
+"""
+
+import os
+import time
+
+import numpy as np
 import psutil
 import pytest
 
 import smpc
 from benchmarks.catalogue import POLICY, WORK, reworded, write_registry
+from benchmarks.network import DELAY, networked
 
 CHOSEN = ["summary", "table", "quantiles, on a grid", "glm, logistic", "cox"]
+AT_MANY_SITES = ["summary", "table", "glm, logistic", "kaplan_meier", "cox"]
+SITES = [int(each) for each in os.environ.get("SMPC_SITES", "3 30 100").split()]
 ROUNDS = 3
 
 
-@pytest.fixture(scope="module", params=[3, 30, 100], ids="{} sites".format)
+@pytest.fixture(scope="module", params=SITES, ids="{}_sites".format)
 def with_sites(request, tmp_path_factory):
-    study = write_registry(tmp_path_factory.mktemp("sites"), 60_000, request.param)
-    with smpc.local(study.files, study.codebook, POLICY) as consortium:
-        yield consortium
+    with networked(write_registry(tmp_path_factory.mktemp("sites"), 60_000, request.param)) as network:
+        network.run({"analysis": "summary", "variables": ["creatinine"]})  # opens the analyst's links
+        network.sites.delay = network.others.delay = DELAY
+        yield network
 
 
-@pytest.mark.parametrize("work", CHOSEN)
+@pytest.mark.parametrize("work", AT_MANY_SITES)
 def test_sites(race, report, with_sites, work):
-    parties = [psutil.Process(pid) for name, pid in with_sites.process_ids.items() if name not in with_sites.sites]
+    local, sites = with_sites.local, len(with_sites.local.sites)
+    roles = [
+        {pid for name, pid in local.process_ids.items() if (name in local.sites) == each} for each in (False, True)
+    ]
 
-    def seconds():
-        return sum(sum(party.cpu_times()[:2]) for party in parties) / len(parties)
+    def spent():
+        seconds = [sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids) for pids in roles]
+        carried = sum(with_sites.sites.carried) / sites, sum(with_sites.others.carried)
+        return np.array([seconds[0] / len(roles[0]), seconds[1] / sites, time.process_time(), *carried])
 
     def run():
         return with_sites.run(reworded(WORK[work].request))
 
-    run()
-    before, sites = seconds(), len(with_sites.sites)
-    assert race(f"{work}, 60,000 rows", f"smpc, {sites} sites", run, rounds=ROUNDS, warmup=0).job
-    report(f"{work}, {sites} sites: {(seconds() - before) / ROUNDS * 1000:,.0f} ms of processor time at each party")
+    before = spent()
+    assert not race(f"{work}, 60,000 rows, 50 ms apart", f"smpc, {sites} sites", run, rounds=1, warmup=0).approximate
+    party, site, links, of_site, of_parties = spent() - before
+    report(
+        f"{work}, {sites} sites: processor time of {party:.2f} s at each party, {site:.3f} s at each site and "
+        f"{links:.2f} s in the delays; {of_site / 1e3:,.0f} kB for each site, {of_parties / 1e3:,.0f} kB among the parties"
+    )
 
 
 @pytest.fixture(scope="module", params=[300_000, 3_000_000], ids="{} rows".format)

@@ -29,9 +29,10 @@ from protocols.job.noise import Approximation, Noise
 from protocols.job.people import PEOPLE, SQUARES, Partition, Population, person_sums
 from protocols.job.site import Site
 from protocols.models.design import EvaluatedBlock, Members
-from protocols.rows import BLOCK_ROWS, Block
+from protocols.rows import BLOCK_ROWS, Block, Pieces
 
 _TYPICAL_SQUARES = 3
+_DIGIT_BITS = 16
 
 
 def count_noise(site: Site, label: str, population: Population, parts: int = 1) -> Integers:
@@ -80,10 +81,30 @@ def bounds_on_outliers(site: Site, quantities: Iterable[Quantity]) -> dict[Quant
     bounds = {}
     for each in quantities:
         if each.measured and each.linear and len(each.variables) == 1:
-            values = np.concatenate([[], *site.rows.map(each.values, site.people.mask(Population().needing(each)))])
-            if values.size and (differing := np.count_nonzero(values != np.median(values))):
-                bounds[each] = float(_TYPICAL_SQUARES * values.var() * values.size / differing)
+            values = Pieces(site.rows, site.people.mask(Population().needing(each)), each.values, width=1)
+            if blocks := values.map(lambda own: (len(own), own.mean(), own.var())):
+                sizes, means, variances = np.array(blocks).T
+                squares = sizes @ (variances + (means - sizes @ means / sizes.sum()) ** 2)
+                if differing := sizes.sum() - _rows_at_the_median(values, int(sizes.sum())):
+                    bounds[each] = float(_TYPICAL_SQUARES * squares / differing)
     return bounds
+
+
+def _rows_at_the_median(values: Pieces[Floats], size: int) -> int:
+    """Finds the lower middle value a digit at a time, in the order of its bits (radix selection)."""
+
+    def tally(shift: int, leading: int, own: Floats, counts: Floats) -> None:
+        bits = (own + 0.0).view(np.int64)  # adding zero turns −0 into 0
+        keys = (bits ^ (bits >> 63 | np.int64(-(2**63)))).view(np.uint64) >> shift
+        np.add.at(counts, keys[keys >> _DIGIT_BITS == leading].astype(np.intp) % len(counts), 1.0)
+
+    leading, below = 0, 0
+    for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        (counts,) = values.add_up(functools.partial(tally, shift, leading), 1 << _DIGIT_BITS)
+        digit = int(np.searchsorted(counts.cumsum(), (size - 1) // 2 - below, "right"))
+        leading, below = leading << _DIGIT_BITS | digit, below + int(counts[:digit].sum())
+    # If the two middle values differ, the median lies between them.
+    return int(counts[digit]) * (below + int(counts[digit]) > size // 2)
 
 
 def _cell_sums(spreads: Sequence[Spread], power: int, reading: EvaluatedBlock) -> list[Floats]:

@@ -10,8 +10,9 @@ import pytest
 
 from protocols.job.analysis import Part
 from protocols.job.site import Site
+from protocols.models import noise
 from protocols.models.glm import strata
-from protocols.rows import Block, Rows
+from protocols.rows import Block, Pieces, Rows
 from tests.conftest import FORGETFUL
 from tests.support import cohort, noisy_answers
 from tests.support.memory import MemoryConsortium
@@ -124,3 +125,12 @@ def test_a_persons_spells_stay_together(tmp_path, followed, monkeypatch, name):
     variables = variables | {"person": {"type": "identifier"}, "dose": cohort.number()}
     study = cohort.deal(tmp_path, pd.concat(spells), variables, id="person", several_rows=True)
     assert_same_elsewhere(MemoryConsortium(study, FORGETFUL), monkeypatch, *SPELLS[name])
+
+
+def test_the_rows_at_the_median_are_counted_block_by_block():
+    rng = np.random.default_rng(1)
+    for size in range(1, 40):
+        values = rng.choice([-1e300, -2.5, -0.0, 0.0, 1, 1 + 2**-52, 7], size, p=rng.dirichlet(np.ones(7)))
+        pieces = Pieces(Rows(size, {"x": values}), np.ones(size, bool), lambda block: block["x"], 7)
+        middle = np.sort(values)[[(size - 1) // 2, size // 2]]
+        assert noise._rows_at_the_median(pieces, size) == ((values == middle[0]) & (values == middle[1])).sum()
