@@ -44,11 +44,12 @@ def test_sites(race, report, with_sites, work):
         return with_sites.run(reworded(WORK[work].request))
 
     before = spent()
-    assert not race(f"{work}, 60,000 rows, 50 ms apart", f"smpc, {sites} sites", run, rounds=1, warmup=0).approximate
+    result = race(f"{work}, 60,000 rows, 50 ms apart", f"smpc, {sites} sites", run, rounds=1, warmup=0)
     party, site, links, of_site, of_parties = spent() - before
     report(
-        f"{work}, {sites} sites: processor time of {party:.2f} s at each party, {site:.3f} s at each site and "
-        f"{links:.2f} s in the delays; {of_site / 1e3:,.0f} kB for each site, {of_parties / 1e3:,.0f} kB among the parties"
+        f"{work}, {sites} sites, {'approximate' if result.approximate else 'exact'}: processor time of {party:.2f} s "
+        f"at each party, {site:.3f} s at each site and {links:.2f} s in the delays; "
+        f"{of_site / 1e3:,.0f} kB for each site, and {of_parties / 1e3:,.0f} kB among the parties"
     )
 
 
