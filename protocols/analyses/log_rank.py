@@ -46,6 +46,7 @@ from protocols.sharing.encoding import counts, reals, to_floats
 MOST_GROUPS = 200
 _FIELD_BITS, _PRECISION, _RELEASED_BITS, _TOTAL_BITS = 255, 52, 40, 42
 _FEWEST_CENSORED = 0.1
+_DOUBLINGS = 6  # of the terms in the series for 1/(n − 1), which is then exact even for n = 2
 
 
 class LogRankRequest(Request):
@@ -302,17 +303,23 @@ def _noise_covariance(approximation: Approximation, n: Floats, events: Floats) -
 async def _sums(fixed: FixedPoint, by_time: Pooled, people_bits: int, spare: int) -> Product:
     """A row of observed less expected events, and then the matrix of Σ d(n − d)/(n − 1) · p(g) · p(h).
 
-    p(g) is group g's portion of the n at risk. One reciprocal, of n(n − 1), serves for both divisions. A time with one
-    person at risk then drops out altogether, as it should.
+    p(g) is group g's portion of the n at risk. With y = 1/n, the division by n − 1 is a product with
+    y(1 + y)(1 + y²)(1 + y⁴)…, which is much cheaper than a second reciprocal. A time with one person at risk has no
+    two groups, and drops out.
     """
-    at_risk, events, bits = by_time["at risk"], by_time["events"], _PRECISION + people_bits
-    n, d = at_risk.sum(0), events.sum(0)
-    pairs, spread = await fixed.engine.reduce(stack([n * (n - 1), d * (n - d + spare)]))
-    inverse = await fixed.reciprocal_of_counts(pairs, 2 * people_bits)
-    over_n, over_others = await fixed.rescale(stack([n - 1, n]) * inverse, bits, 11)
-    both = await fixed.rescale(concatenate([at_risk * over_n, (spread * over_others)[None]]), _PRECISION, people_bits)
-    portions, factors = both[:-1], both[-1]
-    overlaps = (await fixed.multiply(portions, factors, people_bits)) @ portions.T
+    at_risk, events, one = by_time["at risk"], by_time["events"], 1 << _PRECISION
+    n, d, high = at_risk.sum(0), events.sum(0), people_bits + _DOUBLINGS + 1
+    inverse = await fixed.reciprocal_of_counts(n, people_bits)
+    spread = (d * (n - d + spare)).with_fraction_bits(inverse.fraction_bits)
+    both = await fixed.rescale(concatenate([at_risk * inverse, spread[None]]), _PRECISION, 2 * high)
+    portions = both[:-1]
+    # The portions add up to one, or to zero where nobody is at risk and the reciprocal means nothing.
+    factors, power = await fixed.multiply(stack([both[-1], portions.sum(0)]), inverse, high)
+    for _ in range(_DOUBLINGS - 1):
+        added, power = await fixed.multiply(stack([factors, power]), power, high)
+        factors += added
+    factors = await fixed.multiply(factors, power + one, high)
+    overlaps = (await fixed.multiply(portions, factors, high)) @ portions.T
     excess = portions.sum(0)[None] @ events.T - d[None] @ portions.T
     return concatenate([excess.with_fraction_bits(overlaps.fraction_bits), overlaps])
 

@@ -39,7 +39,7 @@ def test_hops_of_a_fit_and_of_a_test(tmp_path):
     assert_fitted(fit.result, study)
     assert fit.hops <= 95 + 27 * (fit.result.iterations - 1)
     test = Run().ask(consortium, {"analysis": "log_rank", "formula": "Surv(months, died) ~ treated"})
-    assert test.result.df == 1 and test.hops <= 55
+    assert test.result.df == 1 and test.hops <= 52
 
 
 def test_a_round_that_outgrows_its_ranges_is_asked_for_again(tmp_path, monkeypatch):
