@@ -1,4 +1,8 @@
-"""Survival analyses of 200,000 people with 10 covariates over 3,650 days, each beside R's coxph on the pooled rows."""
+"""Survival analyses of 200,000 people with 10 covariates over 3,650 days, each beside R's coxph on the pooled rows.
+
+`fine_gray` and `excess_hazard` also run beside their own oracles. The time of `crr` grows with the square of the rows,
+and would be most of an hour. So it gets a twentieth of them, which gives a lower bound.
+"""
 
 import numpy as np
 import pytest
@@ -31,8 +35,27 @@ WORK = {
     "Fine-Gray, monthly": {"analysis": "fine_gray", "formula": MODEL.replace("days, death", "months, cause")},
     "Excess hazard": {"analysis": "excess_hazard", "formula": "Surv(days, death) ~ smoker + diabetes + arm"}
     | {"age": "age", "entry": "diagnosis", "time_unit": "days", "intervals": [0, 730, 1826, DAYS]},
+    "Weibull": {"analysis": "parametric_survival", "formula": MODEL},
+    "Cox, monthly, with predict and concordance": {"analysis": "cox", "formula": MODEL.replace("days", "months")}
+    | {"predict": dict.fromkeys([*MEASURED, "smoker", "diabetes"], 0) | {"arm": "treated"}, "concordance": True},
     "Log-rank": {"analysis": "log_rank", "formula": "Surv(days, death) ~ arm"},
 }
+ORACLES = {
+    "Fine-Gray, monthly": (
+        "crr",
+        10_000,
+        f"cmprsk::crr(s$months, as.integer(s$cause) - 1, model.matrix(~ {MODEL.split('~')[1]}, s)[, -1])",
+    ),
+    "Excess hazard": (
+        "rsadd",
+        ROWS,
+        "relsurv::rsadd(Surv(days, death) ~ smoker + diabetes + arm, s, life, int = c(0, 2, 5, 10), "
+        "rmap = list(age = age * 365.241, sex = 1, year = as.Date(diagnosis)))",
+    ),
+}
+# The rates of `with_life_table`.
+LIFE = """alive <- matrix(exp(-exp(0:99 / 12 - 10)), 100, 2, dimnames = list(0:99, 2000:2001))
+life <- relsurv::transrate(alive, alive, c(2000, 2001))"""
 
 
 def write_registry(folder):
@@ -87,3 +110,10 @@ def test_smpc(race, consortium, work):
 @pytest.mark.parametrize("work", WORK)
 def test_r(race, pooled, work):
     race(f"{work}, {ROWS:,} rows", "R, coxph", lambda: pooled(f"coxph({MODEL}, d)"), rounds=1)
+
+
+@pytest.mark.parametrize("work", ORACLES)
+def test_oracle(race, pooled, work):
+    name, rows, call = ORACLES[work]
+    pooled(f"loadNamespace('cmprsk'); {LIFE}; s <- d[1:{rows}, ]")
+    race(f"{work}, {ROWS:,} rows", f"R, {name} on {rows:,} rows", lambda: pooled(call), rounds=1, warmup=0)
