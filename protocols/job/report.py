@@ -13,6 +13,9 @@ HIDDEN = "•"
 HIDDEN_NOTE = f"{HIDDEN} Hidden: a group that is too small or nearly all one site's, or a value that would reveal one."
 ROUGHLY = "≈"
 _NEVER_NOISY = ("df", "Time")
+# The words before a number that has noise.
+_WITH_COUNTS = ("with", "events and", "Log likelihood", "AIC", "Deviance", "null", "on")
+_WITH_ESTIMATES = ("Scale", "its log", "Dispersion")
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,15 @@ def marked_title(title: str, approximate: Collection[str]) -> str:
 
 
 def marked_sentence(text: str, approximate: Collection[str]) -> str:
-    return re.sub(r"^n = ", f"n {ROUGHLY} ", text) if approximate else text
+    """The sentences that sum up a fit start with its size. Their other numbers go with the counts or the estimates."""
+    if not approximate:
+        return text
+    if "estimates" in approximate:
+        text = re.sub(r"^([\w -]+ test: χ²) = ", rf"\1 {ROUGHLY} ", text)
+    if not text.startswith("n = "):
+        return text
+    words = _WITH_COUNTS + _WITH_ESTIMATES * ("estimates" in approximate)
+    return re.sub(rf"\b({'|'.join(words)}) (?=[-−]?\d)", rf"\1 {ROUGHLY}", text.replace("=", ROUGHLY, 1))
 
 
 def marked(report: Report, approximate: Collection[str]) -> Report:

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import smpc
-from protocols.job.report import Grid, Report, approximation_note, marked
+from protocols.job.report import Grid, Report, approximation_note, marked, marked_sentence
 from tests.support import cohort
 from tests.support.analyst import InMemory
 
@@ -29,7 +29,26 @@ def test_only_the_approximate_columns_are_marked():
     assert counts.parts[0].rows == [["1", "≈20", "2", "-1.5", "<0.001"], ["2", "•", "", "NA", "0.5"]]
     assert both.parts[0].rows == [["1", "≈20", "2", "≈-1.5", "<0.001"], ["2", "•", "", "NA", "≈0.5"]]
     assert (counts.title, both.title) == ("Fit (approximate counts)", "Fit (approximate)")
-    assert counts.parts[1].startswith("n ≈ 20")
+    assert counts.parts[1] == "n ≈ 20, with ≈7 events."
+
+
+@pytest.mark.parametrize(
+    ("sentence", "counts", "both"),
+    [
+        ("n = 20. Log likelihood -31.5. AIC 67.", "n ≈ 20. Log likelihood ≈-31.5. AIC ≈67.", None),
+        ("n = 20, with 7 events and 6 competing events.", "n ≈ 20, with ≈7 events and ≈6 competing events.", None),
+        (
+            "n = 9. Scale 2 (SE of its log 1).",
+            "n ≈ 9. Scale 2 (SE of its log 1).",
+            "n ≈ 9. Scale ≈2 (SE of its log ≈1).",
+        ),
+        ("Wald test: χ² = 3.2, df = 2", "Wald test: χ² = 3.2, df = 2", "Wald test: χ² ≈ 3.2, df = 2"),
+        ("Fitted with 5 knots.", "Fitted with 5 knots.", None),
+    ],
+)
+def test_the_numbers_in_a_sentence_are_marked_too(sentence, counts, both):
+    kinds = [[], ["counts"], ["counts", "estimates"]]
+    assert [marked_sentence(sentence, each) for each in kinds] == [sentence, counts, both or counts]
 
 
 def test_a_result_of_the_first_version_claims_no_noise():
