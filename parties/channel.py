@@ -10,6 +10,7 @@ import contextlib
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -23,6 +24,7 @@ from protocols import limits, wire
 from protocols.consortium.identity import Identity
 from protocols.consortium.manifest import Manifest, PartyCard
 from protocols.consortium.messages import (
+    FRAMES_IN_A_BUNDLE,
     Challenge,
     Frame,
     Hello,
@@ -30,7 +32,7 @@ from protocols.consortium.messages import (
     Message,
     Probe,
     Welcome,
-    decode_frame,
+    decode_frames,
 )
 from protocols.errors import ProtocolError, SmpcError, from_problem
 from protocols.version import VERSION, compatible
@@ -38,6 +40,7 @@ from protocols.version import VERSION, compatible
 PING_SECONDS = 20.0
 _HANDSHAKE_SECONDS = 10.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 1.0
+_BUNDLED_BYTES = 1 << 16  # a longer frame gains nothing in a bundle
 log = logging.getLogger(__name__)
 
 
@@ -54,7 +57,8 @@ class MemberLink:
 
     def __init__(self, member: str, socket: Socket, version: str, standing: MemberAnnouncement) -> None:
         self.member, self.version, self.standing, self._socket = member, version, standing, socket
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._outbox: deque[bytes] = deque()
+        self._posted = asyncio.Event()
         self.alive = asyncio.Event()
         self.clock_ahead = 0.0
         """By how many seconds, at the member's last answer to a probe."""
@@ -65,12 +69,32 @@ class MemberLink:
             self._lifetime.reschedule(0)
 
     def send(self, message: Message | bytes) -> None:
-        self._outbox.put_nowait(message if isinstance(message, bytes) else message.encode())
+        self._outbox.append(message if isinstance(message, bytes) else message.encode())
+        self._posted.set()
 
     async def _write(self) -> None:
+        """Frames that wait together, as those of a job's lanes do, share the cost of one message."""
+        outbox = self._outbox
         with contextlib.suppress(ConnectionError):
             while True:
-                await self._socket.send(await self._outbox.get())
+                while not outbox:
+                    self._posted.clear()
+                    await self._posted.wait()
+                frames = [outbox.popleft()]
+                while outbox and len(frames) < FRAMES_IN_A_BUNDLE and len(frames[0]) + len(outbox[0]) < _BUNDLED_BYTES:
+                    frames.append(outbox.popleft())
+                await self._socket.send(wire.pack(frames) if frames[1:] else frames[0])
+
+    def _hear(self, frame: Frame, member: LinkHandler) -> None:
+        if frame.kind == "standing":
+            self.standing = frame
+        elif frame.kind == "probe":
+            self.send(Probe(kind="alive", time=time.time()))
+        elif frame.kind == "alive":
+            self.clock_ahead = frame.time - time.time() if frame.time else 0.0
+            self.alive.set()
+        else:
+            member.received(self, frame)
 
     async def serve(self, member: LinkHandler) -> None:
         """Passes frames to `member` until the link closes. A malformed frame closes it, and harms nothing else."""
@@ -80,16 +104,8 @@ class MemberLink:
                 member.connected(self)
                 log.info("Linked to %s.", self.member, extra={"peer": self.member})
                 while True:
-                    frame = decode_frame(await self._socket.receive())
-                    if isinstance(frame, MemberAnnouncement):
-                        self.standing = frame
-                    elif not isinstance(frame, Probe):
-                        member.received(self, frame)
-                    elif frame.kind == "probe":
-                        self.send(Probe(kind="alive", time=time.time()))
-                    else:
-                        self.clock_ahead = frame.time - time.time() if frame.time else 0.0
-                        self.alive.set()
+                    for frame in decode_frames(await self._socket.receive()):
+                        self._hear(frame, member)
         except (ConnectionError, TimeoutError):
             log.info("The link to %s closed.", self.member, extra={"peer": self.member})
         except ProtocolError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeVar
 
 import msgpack
@@ -16,9 +17,14 @@ _DTYPES = {1: np.dtype("<f8"), 2: np.dtype("<i8"), 3: np.dtype("?")}
 _CODES = {"f": 1, "i": 2, "b": 3}
 
 
+@functools.cache
+def _fields(kind: type[Document]) -> tuple[str, ...]:
+    return tuple(kind.model_fields)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Document):
-        return {name: getattr(value, name) for name in type(value).model_fields}
+        return {name: getattr(value, name) for name in _fields(type(value))}
     if isinstance(value, np.ndarray):
         code = _CODES[value.dtype.kind]
         return msgpack.ExtType(code, msgpack.packb((value.shape, value.astype(_DTYPES[code]).tobytes())))
@@ -46,8 +52,12 @@ def unpack(data: bytes) -> Any:
 
 
 def decode(kind: TypeAdapter[_Message], data: bytes) -> _Message:
+    return validate(kind, unpack(data))
+
+
+def validate(kind: TypeAdapter[_Message], content: Any) -> _Message:
     try:
-        return kind.validate_python(unpack(data))
+        return kind.validate_python(content)
     except ValidationError as error:
         raise ProtocolError(
             f"A message is malformed ({describe(error)[:300]}). Check that all members run the same version."

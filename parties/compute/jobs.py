@@ -114,6 +114,8 @@ class PartyJobs:
     def received(self, link: MemberLink, frame: Frame) -> None:
         from_party = link.member in self.other_parties
         match frame:
+            case Exchange() if from_party:
+                self._mailbox(frame.job).put(link.member, ("exchange", frame.step), frame.payload)
             case Start() if from_party:
                 self._spawn(self._join(link.member, Order.decode(frame.terms.order.content), frame))
             case RollCall() if from_party:
@@ -125,8 +127,6 @@ class PartyJobs:
                 self._log_report(link.member, frame)
             case OutcomeQuery() if from_party:
                 self._spawn(self._report(link.member, frame.job))
-            case Exchange() if from_party:
-                self._mailbox(frame.job).put(link.member, ("exchange", frame.step), frame.payload)
             case Finished() if from_party:
                 for collector in self._collecting(frame.job):
                     collector.put(link.member, "finished", frame.delivery)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, TypeAdapter
@@ -423,9 +424,21 @@ Frame = (
     | Deposit
     | Holdings
 )
-_TAGGED_FRAME = Annotated[Frame, Field(discriminator="kind")]
+FRAMES_IN_A_BUNDLE = 64
+
+
+@functools.cache
+def _frame_adapter() -> TypeAdapter[Frame]:
+    return TypeAdapter(Annotated[Frame, Field(discriminator="kind")])
 
 
 def decode_frame(data: bytes) -> Frame:
-    frame: Frame = wire.decode(_adapter(_TAGGED_FRAME), data)
-    return frame
+    return wire.decode(_frame_adapter(), data)
+
+
+def decode_frames(data: bytes) -> Iterator[Frame]:
+    """From one frame, or from a *bundle*: a list of encoded frames that were waiting to be sent at the same time."""
+    content = wire.unpack(data)
+    if isinstance(content, tuple) and 0 < len(content) <= FRAMES_IN_A_BUNDLE:
+        return map(decode_frame, content)
+    return iter([wire.validate(_frame_adapter(), content)])

@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -18,11 +19,12 @@ from websockets.exceptions import ConnectionClosed
 
 import smpc
 from parties import channel, endpoints, passes
+from parties.channel import MemberLink
 from parties.files import read_definition, write_identity
 from parties.http_client import HttpClient
 from protocols import limits, wire
 from protocols.consortium.identity import Identity
-from protocols.consortium.messages import Exchange, MemberAnnouncement, decode_frame
+from protocols.consortium.messages import Exchange, MemberAnnouncement, decode_frame, decode_frames
 from protocols.errors import ProtocolError
 from protocols.runtime.analyst import AnalystJob
 from tests.conftest import FORGETFUL
@@ -174,6 +176,25 @@ def test_only_the_pinned_certificate_is_accepted(own, definition):
         asyncio.run(
             channel.dial(misplaced, definition.manifest, identity_of(own, "site-1"), MemberAnnouncement(), None)
         )
+
+
+def test_frames_that_wait_together_arrive_in_order_in_few_messages():
+    frames = [Exchange(job="a" * 32, step=step, payload=bytes(70_000 * (step == 100))) for step in range(150)]
+    messages = []
+
+    async def write():
+        link = MemberLink("peer", mock.Mock(send=mock.AsyncMock(side_effect=messages.append)), "", MemberAnnouncement())
+        for frame in frames:
+            link.send(frame)
+        writer = asyncio.create_task(link._write())
+        await asyncio.sleep(0)
+        writer.cancel()
+
+    asyncio.run(write())
+    assert len(messages) == 4 and [frame for each in messages for frame in decode_frames(each)] == frames
+    for wrong in ([], [5], [frames[0].encode()] * 65, [messages[0]]):
+        with pytest.raises(ProtocolError):
+            list(decode_frames(wire.pack(wrong)))
 
 
 def test_damaged_frames_only_ever_raise_a_protocol_error():
