@@ -55,8 +55,8 @@ async def carry_out(gates: Gates[_Bits], generate: _Bits, propagate: _Bits) -> _
     return generate[0]
 
 
-async def top_bit_of_sum(gates: Gates[_Bits], addends: Sequence[_Bits]) -> _Bits:
-    """Of numbers of one width, at least two bits, added modulo 2**width. In two's complement, that is the sign."""
+async def two_addends(gates: Gates[_Bits], addends: Sequence[_Bits]) -> Sequence[_Bits]:
+    """At most two numbers with the same sum modulo 2**width as these, which have one width."""
     width = len(addends[0])
     while count := len(addends) // 3:
         thirds = [gates.concatenate(addends[at * count : (at + 1) * count]) for at in range(3)]
@@ -67,7 +67,12 @@ async def top_bit_of_sum(gates: Gates[_Bits], addends: Sequence[_Bits]) -> _Bits
             *(sums[start : start + width] for start in starts),
             *(gates.concatenate([nothing, carries[start : start + width - 1]]) for start in starts),
         ]
-    if len(addends) == 1:
+    return addends
+
+
+async def top_bit_of_sum(gates: Gates[_Bits], addends: Sequence[_Bits]) -> _Bits:
+    """Of numbers of one width, at least two bits, added modulo 2**width. In two's complement, that is the sign."""
+    if len(addends := await two_addends(gates, addends)) == 1:
         return addends[0][-1]
     propagate, generate = await gates.half_add(*addends)
     return await gates.differ(propagate[-1], await carry_out(gates, generate[:-1], propagate[:-1]))

@@ -13,9 +13,9 @@ Only three kinds of message carry anything that depends on a secret.
 3. **Shares of degree t**, to open a value. These are sealed too, and every recipient checks every share. The honest
    parties' shares alone fix the value, so a wrong share can only cause an abort.
 
-Masks, random bits and permutations come from keys that the parties compare (see `prss`), so nobody deals them. Sites
-are trusted to deal proper shares. An abort need not be unanimous: a cheat can see an opened value and then stop others
-from seeing it.
+Masks, random bits and permutations come from keys that the parties compare (see `prss`), so nobody deals them. What a
+party does `deal` travels under a uniform mask. Sites are trusted to deal proper shares. An abort need not be unanimous:
+a cheat can see an opened value and then stop others from seeing it.
 """
 
 from __future__ import annotations
@@ -295,34 +295,44 @@ class Engine:
         payloads = await self._publish(payload, [size * field.width] * dealers)
         self.confirm(*payloads)
         return [
-            Shared(field, field.combine([(1, field.from_bytes(each, shape)), *self.masks.shares(field, mask)]))
+            Shared(field, field.combine([(1, field.terms_from_bytes(each, shape)), *self.masks.shares(field, mask)]))
             for each, mask in zip(payloads, masks, strict=True)
         ]
 
     # Products
 
-    async def _open_product(self, product: Product, mask: Mask, *, sealed: bool) -> Array:
+    async def _open_product(self, product: Product, bounded: Mask | None, zeros: Sequence[Product] = ()) -> Array:
         """Opens flat products under a mask, and notes their check. One hop.
 
-        If `sealed`, it returns the opened values. Otherwise it takes the mask off, and returns shares of degree t.
+        Under a `bounded` mask they are sealed, and it returns the opened values. Otherwise the mask is uniform, and it
+        takes that off again and returns shares of degree t.
         """
         field, weight, ledger = product.field, self._weight(product.field), self._ledger
-        check = ProductCheck(product, self.masks, hop_is_due=self._lock_takes_a_hop(field))
-        tags = check.tags()
-        tag_mask = self.masks.uniform(field, len(tags))
-        parts = [[(weight, product._shares.reshape(-1)), *mask.summand], [(weight, tags), *tag_mask.summand]]
-        opened, opened_tags = await self._add_up(field, parts, sealed=sealed)
-        unmasking = _times(-1, mask.shares)
-        result = field.combine(opened if sealed else [*opened, *unmasking])
-        tag_shares = field.combine([*opened_tags, *_times(-1, tag_mask.shares)])
-        residue = check.residue([(1, result), *(unmasking if sealed else ())], tag_shares, ledger.transcript)
+        check = ProductCheck(product, zeros, self.masks, hop_is_due=self._lock_takes_a_hop(field))
+        flat, hidden = product._shares.reshape(-1), check.tags()
+        if bounded:
+            parts = [[(weight, flat), *bounded.summand]]
+        else:
+            parts, hidden = [], field.concatenate([flat, hidden])
+        mask = self.masks.uniform(field, len(hidden))
+        *opened, rest = await self._add_up(field, [*parts, [(weight, hidden), *mask.summand]], sealed=bool(bounded))
+        tags = field.combine([*rest, *_times(-1, mask.shares)])
+        if bounded:
+            result = field.combine(opened[0])
+        else:
+            result, tags = tags[: len(flat)].copy(), tags[len(flat) :]
+        residue = check.residue([(1, result), *_times(-1, bounded.shares if bounded else ())], tags, ledger.transcript)
         ledger.add(field, [weight * each for each in residue])
         ledger.short_key |= check.short
         return result
 
-    async def reduce(self, product: Product) -> Shared:
-        """Ordinary shares of products. One hop."""
-        shares = await self._open_product(product, self.masks.uniform(product.field, product.size), sealed=False)
+    async def reduce(self, product: Product, zeros: Sequence[Product] = ()) -> Shared:
+        """Ordinary shares of products. One hop.
+
+        `zeros` cost only their tags. Unless all are zero, the next opening aborts, as after a wrong product. That
+        tells whether they are, so they must be zero whenever all parties are honest, and rest on no other secret.
+        """
+        shares = await self._open_product(product, None, zeros)
         return Shared(product.field, shares.reshape(product.shape), product.fraction_bits)
 
     async def multiply(self, left: Shared, right: Shared) -> Shared:
@@ -400,7 +410,7 @@ class Engine:
         # Only a mask that is 40 bits short from every key could leave a negative value below zero.
         mask = masks.sum_of(field, known)
         if isinstance(values, Product):
-            opened = await self._open_product(values, mask, sealed=True)
+            opened = await self._open_product(values, mask)
         else:
             opened = await self._open(field, field.combine([(1, values._shares.reshape(-1)), *mask.shares]))
         self.note_opened("masked", opened)

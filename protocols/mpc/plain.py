@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from protocols.arrays import Array
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared
+from protocols.sharing.field import Field, Shape
 
 
 class PlainEngine(Engine):
@@ -21,7 +22,10 @@ class PlainEngine(Engine):
     async def broadcast(self, payload: bytes) -> list[bytes]:
         return [payload]
 
-    async def reduce(self, product: Product) -> Shared:
+    async def deal(self, field: Field, own: Array | None, shape: Shape, dealers: int) -> list[Shared]:
+        return [Shared.public(field, own) for _ in range(dealers)]
+
+    async def reduce(self, product: Product, zeros: Sequence[Product] = ()) -> Shared:
         return Shared(product.field, product._shares, product.fraction_bits)
 
     async def truncate(self, values: Shared | Product, drop: int, bits: int) -> Shared:

@@ -19,6 +19,8 @@ async def widen(engine: Engine, bits: Shared, field: Field, masks: Sequence[Shar
 
     `masks` may be made beforehand by `random_bits`, for this one use.
     """
+    if bits.field == field:
+        return bits
     narrow_mask, wide_mask = masks or await random_bits(engine, bits.shape, NARROW, field)
     flipped = await engine.reveal("masked", bits + narrow_mask - 2 * await engine.multiply(bits, narrow_mask))
     signs: Array = 1 - 2 * flipped
@@ -31,14 +33,14 @@ async def at_first_negative(engine: Engine, falling: Shared, bits: int, tables: 
     `falling` lies strictly between ±2**bits, and `tables` has its shape after a leading axis.
     """
     both = concatenate([falling[None].halved(-falling.fraction_bits), tables])
-    return (await at_first(engine, both, lambda own: is_negative(engine, own[0], bits)))[1:]
+    return (await at_first(engine, both, lambda own: is_negative(engine, own[0], bits, tables.field)))[1:]
 
 
 async def at_first(engine: Engine, tables: Shared, reached: Callable[[Shared], Awaitable[Shared]]) -> Shared:
     """The entries of each table at the first place of each row that is `reached`, or zero if none is.
 
-    `reached` gives narrow bits for some columns of the tables, and they must never fall along a row. The search finds a
-    block and then a place in it, so a row of length n takes 2√n tests.
+    `reached` gives bits for some columns of the tables, best in their field, which must never fall along a row. The
+    search finds a block and then a place in it, so a row of length n takes 2√n tests.
     """
     length = tables.shape[-1]
     side = math.isqrt(length - 1) + 1

@@ -15,7 +15,8 @@ is zero if nobody cheated, and each party can work out an additive share of it a
 x′, β′ and u′, it is α·ρe + β·(σδ + υ) − η·u, plus terms in which α, β and u do not occur. Those three are uniform and
 secret. So after any error T is uniform, whatever the data are: a wrong tag fails even where its cofactor is zero, and
 an abort tells nothing. ρ and σ are drawn from the transcript (Fiat and Shamir, 1986), which fixes the errors first.
-Residues of different hops are independent, and are simply added.
+Residues of different hops are independent, and are simply added. A product that must be zero is not opened at all: its
+z is taken as zero, so any other value is an error e.
 
 **The seal.** T is never opened. Instead each opening is a conditional disclosure of secrets (Gertner et al., 2000).
 Each sender has a *lock*: a number that is zero if T is. The parties hide their shares of it under a fresh sharing of
@@ -69,35 +70,36 @@ _TAG_BYTES = 16
 class ProductCheck:
     """The check of one hop's products."""
 
-    def __init__(self, product: Product, masks: PseudorandomMasks, *, hop_is_due: bool) -> None:
+    def __init__(
+        self, product: Product, zeros: Sequence[Product], masks: PseudorandomMasks, *, hop_is_due: bool
+    ) -> None:
         """`hop_is_due` says that the next lock will take a hop whatever this key is."""
-        self._product, own = product, product.field
-        factors = [each._shares.reshape(-1) for each in product._factors]
-        self._size = sum(map(len, factors))
+        self._field = own = product.field
+        self._products, degree = (product, *zeros), own.degree
+        self._factors = dict.fromkeys(factor for each in self._products for factor in each._factors)
+        self._size = sum(each.size for each in self._factors)
         self.short = own.narrow and (hop_is_due or max(self._size, product.size) > _MOST_UNDER_A_LONG_KEY)
-        drawn, degree = masks.scalars(own, 3 * own.degree), own.degree
-        self._coordinates = _SHORT_KEY if self.short else degree
-        self._key = drawn[: self._coordinates] + [0] * (degree - self._coordinates)
-        self._key_elements = own.array(drawn[: self._coordinates])[:, None]
+        drawn, coordinates = masks.scalars(own, 3 * degree), _SHORT_KEY if self.short else degree
+        self._key = drawn[:coordinates] + [0] * (degree - coordinates)
         self._blinds = drawn[degree : 2 * degree], drawn[2 * degree :]
-        self._tagged = own.concatenate([*factors, own.array(drawn[degree:])])
+        blind_tags = [each for blind in self._blinds for each in own.extended_product(self._key, blind)]
+        scalars = own.array([*drawn[:coordinates], *blind_tags])
+        self._key_elements, self._blind_tags = scalars[:coordinates, None], scalars[coordinates:]
+        self._tagged = own.concatenate([each._shares.reshape(-1) for each in self._factors] or [scalars[:0]])
 
     def tags(self) -> Array:
         """Flat shares of degree 2t: each coordinate of x′, and then β′ and u′."""
-        own, key = self._product.field, self._key
-        if own.degree == 1:
-            return own.multiply(self._key_elements[0], self._tagged)
-        blinds = own.array([each for blind in self._blinds for each in own.extended_product(key, blind)])
-        return own.concatenate([own.matmul(self._key_elements, self._tagged[None, : self._size]).ravel(), blinds])
+        own = self._field
+        return own.concatenate([*(own.multiply(self._tagged, each) for each in self._key_elements), self._blind_tags])
 
     def residue(self, products: WeightedTerms, tags: Array, transcript: bytes) -> list[int]:
         """Shares of T at degree 2t, from the flat shares of degree t that the products and `tags` have become."""
-        own, draw, key, (beta, u) = self._product.field, key_stream(transcript), self._key, self._blinds
-        x_tags = tags[: -2 * own.degree].reshape(self._coordinates, self._size)
+        own, draw, key, (beta, u) = self._field, key_stream(transcript), self._key, self._blinds
+        x_tags = tags[: -2 * own.degree].reshape(len(self._key_elements), self._size)
         beta_tag, u_tag = own.integers(tags[-2 * own.degree :]).reshape(2, -1).tolist()
-        again = [self._with_tags(*each).reshape(-1) for each in zip(self._key_elements, x_tags, strict=True)]
+        again = [self._with_tags(*each) for each in zip(self._key_elements, x_tags, strict=True)]
         by_rho = own.random_sums([*again, *(elements for _, elements in products)], draw)
-        x, *by_sigma = own.random_sums([self._tagged[: self._size], *x_tags], draw)
+        x, *by_sigma = own.random_sums([self._tagged, *x_tags], draw)
         of_terms = zip(products, by_rho[len(again) :], strict=True)
         z, times = _added(*([weight * each for each in sums] for (weight, _), sums in of_terms)), own.extended_product
 
@@ -111,9 +113,9 @@ class ProductCheck:
     def _with_tags(self, key: Array, flat: Array) -> Array:
         tags: dict[Shared | None, Array] = {None: key.reshape(())}
         start = 0
-        for factor in self._product._factors:
+        for factor in self._factors:
             tags[factor] = flat[start : (start := start + factor.size)].reshape(factor.shape)
-        return self._product._with_tags(tags.__getitem__)
+        return self._field.concatenate([each._with_tags(tags.__getitem__).reshape(-1) for each in self._products])
 
 
 def _added(*vectors: Sequence[int]) -> list[int]:

@@ -123,7 +123,7 @@ class Field:
         return not elements.any()
 
     def concatenate(self, parts: Sequence[Array], axis: int = 0) -> Array:
-        return np.concatenate(parts, axis)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
     def combine(self, terms: WeightedTerms, constant: int = 0) -> Array:
         """`constant` plus the weighted sum of the terms, which broadcast."""
@@ -144,7 +144,10 @@ class Field:
         return [left[0] * right[0]]
 
     def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
-        """The same random combination of each flat array, with coefficients in the extension field. Left unreduced."""
+        """The same random combination of each flat array, with coefficients in the extension field. Left unreduced.
+
+        A line that is shorter than the first counts as padded with zeros.
+        """
         coefficients = random_bits(_COEFFICIENT_BITS, lines[0].shape, draw).tolist()
         return [[sum(map(operator.mul, line.tolist(), coefficients))] for line in lines]
 
@@ -250,7 +253,8 @@ class _CompiledField(Field):
     def random_sums(self, lines: Sequence[Array], draw: RandomBytes) -> list[list[int]]:
         length, size = _COEFFICIENT_BITS // 8, len(lines[0])
         coefficients = np.frombuffer(draw(length * size), _bytes_type(length // self.degree))
-        stacked = self._read(b"".join([each.ravel() for each in lines])).reshape(1, len(lines), size)  # type: ignore[misc]
+        padded: list[Any] = [part for each in lines for part in (each.ravel(), bytes(self.width * (size - len(each))))]
+        stacked = self._read(b"".join(padded)).reshape(1, len(lines), size)
         sums = self._kernels.inner_products(stacked, coefficients.reshape(1, self.degree, size))
         lists: list[list[int]] = as_integers(sums[0]).tolist()
         return lists

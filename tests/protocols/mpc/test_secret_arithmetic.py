@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from protocols.mpc.comparison import is_negative
 from protocols.sharing.field import NARROW, field_with
-from tests.support.memory import compute
+from tests.support.memory import Wire, compute
 
 WIDE = field_with(255)
 committees = st.sampled_from([(3, 1), (4, 1), (5, 2), (7, 3)]).map(
@@ -40,14 +40,29 @@ def test_zero_test(field, size):
     assert (zeros == (values == 0)).all()
 
 
-@given(committees, st.integers(1, 200), st.data())
-def test_sign_at_the_ends_of_the_range(committee, bits, data):
+@given(committees, st.integers(1, 200) | st.sampled_from([28, 29, 57, 58]), st.sampled_from([NARROW, WIDE]), st.data())
+def test_sign_at_the_ends_of_the_range(committee, bits, field, data):
     values = [0, 1, -1, 2**bits - 1, 1 - 2**bits, data.draw(st.integers(1 - 2**bits, 2**bits - 1))]
 
     async def function(mpc, shared):
-        return await mpc.reveal("test", await is_negative(mpc, shared, bits))
+        return await mpc.reveal("test", await is_negative(mpc, shared, bits, field))
 
     assert compute(function, (WIDE, np.array(values, object)), **committee).tolist() == [value < 0 for value in values]
+
+
+@pytest.mark.parametrize("size", [0, 4000])
+def test_a_sign_in_a_wide_field_is_opened_only_under_a_random_flip(size):
+    class Watched(Wire):
+        def opened(self, label, values):
+            seen.append(values)
+
+    async def function(mpc, shared):
+        return await mpc.reveal("test", await is_negative(mpc, shared, 5, WIDE))
+
+    seen = []
+    assert compute(function, (WIDE, np.full(size, -7)), wire=Watched).tolist() == [1] * size
+    (flipped, *_) = (each for each in seen if each.dtype == np.int64)
+    assert abs(flipped.sum() - size / 2) <= 4 * size**0.5
 
 
 @given(committees, st.integers(1 - 2**95, 2**95 - 1), st.integers(1 - 2**95, 2**95 - 1))

@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import math
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from protocols.errors import Aborted, ProtocolError, from_problem
-from protocols.mpc.comparison import is_negative
+from protocols.mpc.comparison import _windows, is_negative
 from protocols.mpc.lanes import lane
 from protocols.mpc.membership import Run as Among
 from protocols.mpc.membership import within
@@ -50,6 +51,10 @@ async def comparison(engine, narrow, wide):
     return await opened(engine, await widen(engine, await is_negative(engine, wide, 3), WIDE))
 
 
+async def wide_comparison(engine, narrow, wide):
+    return await opened(engine, await is_negative(engine, wide, 3, WIDE))
+
+
 async def shuffle(engine, narrow, wide):
     return sorted(await opened(engine, await Shuffle(engine, len(wide)).apply(wide)))
 
@@ -73,6 +78,7 @@ EXPECTED = {
     zero_tests: [[False, True, False, False]] * 2,
     membership: [True, False, False, True],
     comparison: [0, 0, 1, 0],
+    wide_comparison: [0, 0, 1, 0],
     shuffle: [-5, 0, 1, 3],
     conversion: VALUES.tolist(),
 }
@@ -283,6 +289,50 @@ def test_a_dealer_chooses_its_value_but_must_give_all_the_same():
     assert Run().compute(dealt).outcomes == [[[10], [11]]] * 3
     assert Run(Cheat(1, FIRST, alter=adding(WIDE, {0: 5}))).compute(dealt).outcomes == [[[10], [16]]] * 3
     assert len(Run(Cheat(1, FIRST, "to one", alter=adding(WIDE, {0: 5}))).compute(dealt).aborts) == 2
+
+
+def flipping_a_bit(dealt, windows):
+    dealt[3] ^= 1
+
+
+def with_a_digit_that_is_no_bit(dealt, windows):
+    dealt[:2] += np.array([[2], [-1]])
+
+
+def with_a_carry_that_is_no_bit(dealt, windows):
+    """A wrong top bit, and a fraction of a carry that makes up for it."""
+    change = 1 - 2 * dealt[windows.width - 1]
+    dealt[windows.width - 1] += change
+    dealt[-windows._carry_bits] -= change * pow(2, -1, NARROW.modulus)
+
+
+@pytest.mark.parametrize(("parties", "dealer"), [(3, 0), (5, 0), (5, 1)])
+@pytest.mark.parametrize("size", [1, 40])
+@pytest.mark.parametrize("lie", [flipping_a_bit, with_a_digit_that_is_no_bit, with_a_carry_that_is_no_bit])
+def test_a_dealer_that_lies_about_the_bits_of_its_mask_is_caught_before_the_sign_is_opened(parties, dealer, size, lie):
+    async def signs(engine, values):
+        deal = engine.deal
+
+        async def lying(field, own, shape, dealers):
+            windows, wrong = _windows(41, math.comb(parties - 1, parties // 2)), own.copy()
+            lie(wrong, windows)
+            adds_up = not (windows.weights @ (wrong - own).astype(object) % NARROW.modulus).any()
+            assert adds_up == (lie is not flipping_a_bit)
+            return await deal(field, wrong, shape, dealers)
+
+        if engine.position == dealer:
+            engine.deal = lying
+        return await opened(engine, await is_negative(engine, values, 40))
+
+    run = Run().compute(signs, (WIDE, np.arange(size)), parties=parties)
+    assert [each.rule for each in run.aborts] == ["products"] * parties
+    assert {each.label for wire in run.wires for each in wire.openings} == {"masked"}
+
+
+@pytest.mark.parametrize(("field", "hops"), [(NARROW, 2 + 4), (WIDE, 3 + 4)], ids=["narrow", "wide"])
+def test_the_hops_of_a_comparison(field, hops):
+    run = Run().compute(lambda engine, values: is_negative(engine, values, 15, field), (WIDE, VALUES))
+    assert run.hops == FIRST + hops
 
 
 @pytest.mark.parametrize(("parties", "named"), [(3, ()), (4, ("party-2",)), (5, ()), (6, ("party-2",))])
