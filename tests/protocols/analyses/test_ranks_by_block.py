@@ -16,7 +16,6 @@ REQUESTS = {
     "correlation": {"variables": ["age", "year"], "method": "spearman"},
     "quantiles": {"variable": "crp", "by": "sex"},
 }
-CHOSEN = {"where": "age > 30 & bmi > 15 & crp > 0.1 & years > 0.01 & sbp > 70"}
 
 
 @pytest.mark.parametrize("noisy", [False, True])
@@ -25,4 +24,4 @@ def test_small_blocks_that_are_not_kept_give_the_same_result(study, monkeypatch,
     monkeypatch.setattr(sorted_values, "_VALUES_KEPT", 0)
     members = MemoryConsortium(study, FORGETFUL)
     with noisy_answers.with_noise(members) if noisy else contextlib.nullcontext():
-        assert_same_elsewhere(members, monkeypatch, analysis, REQUESTS[analysis] | CHOSEN)
+        assert_same_elsewhere(members, monkeypatch, analysis, REQUESTS[analysis], len(members.sites))

@@ -54,7 +54,7 @@ class RowlessPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def assert_same_elsewhere(members, monkeypatch, analysis, fields):
+def assert_same_elsewhere(members, monkeypatch, analysis, fields, fewest_passes=10):
     """As on a cluster: the rows lie in two partitions, and only a copy of a function may read their blocks."""
     expected, passes, blocks = (
         members.run(analysis, **fields).model_dump(exclude={"job", "iterations"}),
@@ -81,7 +81,7 @@ def assert_same_elsewhere(members, monkeypatch, analysis, fields):
     monkeypatch.setattr(Rows, "blocks", fetch)
     monkeypatch.setattr(strata, "_REMEMBERED_ROWS", 0)
     assert_matches(members.run(analysis, **fields).model_dump(), expected)
-    assert len(passes) > 9
+    assert len(passes) >= fewest_passes
 
 
 @pytest.mark.parametrize(("analysis", "fields"), REQUESTS)
