@@ -1,6 +1,6 @@
 """One made-up registry of any size, and a typical request to each analysis, with the same work in unprotected tools.
 
-Record linkage needs other data, and has `test_linkage.py`.
+Record linkage, `gee` and imputation need other data, and have files of their own.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from scipy import stats
 from statsmodels.stats.meta_analysis import combine_effects
 
 from benchmarks.support import UNLIMITED, deal_large
-from tests.support.cohort import FLAG, category, number
+from tests.support.cohort import FLAG, category, number, with_life_table
 
 POLICY = UNLIMITED | {"share_site_estimates": True}
 NUMBERS = {
@@ -34,7 +34,7 @@ CATEGORIES = {
     **dict.fromkeys(["diabetes", "hypertension", "statin", "stroke"], FLAG),
 }
 VARIABLES = NUMBERS | CATEGORIES | {"died": FLAG, "months": number(0, 120, 0), "year": number(2000, 2030, 0)}
-VARIABLES |= {"lot": number(0, 1), "cause": category("alive", "disease", "other")}
+VARIABLES |= {"lot": number(0, 1), "cause": category("alive", "disease", "other"), "diagnosis": {"type": "date"}}
 MEASURES = ["age", "bmi", "sbp", "crp", "years"]
 COVARIATES = ["age", "bmi", "sbp", "cholesterol", "diabetes", "hypertension"]
 TERMS, FOLLOW_UP = " + ".join(COVARIATES), "Surv(months, died)"
@@ -62,7 +62,8 @@ def write_registry(folder, rows, sites=3):
         "lot": rng.random(rows),
     }
     columns["cause"] = np.where(columns["died"], rng.choice(["disease", "other"], rows), "alive")
-    return deal_large(folder, columns, VARIABLES, sites)
+    columns["diagnosis"] = np.char.add(columns["year"].astype(str), "-07-01")
+    return with_life_table(deal_large(folder, columns, VARIABLES, sites))
 
 
 _bounds = itertools.count(2)
@@ -141,6 +142,7 @@ class Work(NamedTuple):
 
 
 _LOGISTIC = {"analysis": "glm", "formula": f"died ~ {TERMS}", "family": "binomial"}
+_REGISTRY = {"age": "age", "entry": "diagnosis", "time_unit": "months"}
 _R_MEASURES = f"d[c{tuple(MEASURES)}]"
 WORK = {
     "summary": Work(
@@ -247,5 +249,39 @@ WORK = {
     "cox, strata(site)": Work(
         {"analysis": "cox", "formula": f"{FOLLOW_UP} ~ {TERMS} + strata(site)"},
         f"coxph({FOLLOW_UP} ~ {TERMS} + strata(site), d)",
+    ),
+    "correlation, Spearman": Work(
+        {"analysis": "correlation", "variables": ["age", "sbp"], "method": "spearman"},
+        "cor(d$age, d$sbp, method = 'spearman')",
+        "SciPy",
+        lambda d: stats.spearmanr(d["age"], d["sbp"]),
+    ),
+    "glm, ordinal": Work(
+        {"analysis": "glm", "formula": f"stage ~ {TERMS}", "family": "ordinal"},
+        f"MASS::polr(stage ~ {TERMS}, d, Hess = TRUE)",
+    ),
+    "glm, multinomial": Work(
+        {"analysis": "glm", "formula": f"cause ~ {TERMS}", "family": "multinomial"},
+        f"nnet::multinom(cause ~ {TERMS}, d, Hess = TRUE, trace = FALSE)",
+    ),
+    "mixed": Work(
+        {"analysis": "mixed", "formula": "sbp ~ age + bmi + (1 | site:region)"},
+        "lme4::lmer(sbp ~ age + bmi + (1 | site:region), d)",
+    ),
+    "parametric_survival": Work(
+        {"analysis": "parametric_survival", "formula": f"{FOLLOW_UP} ~ {TERMS}"}, f"survreg({FOLLOW_UP} ~ {TERMS}, d)"
+    ),
+    "cumulative_incidence": Work(
+        {"analysis": "cumulative_incidence", "formula": "Surv(months, cause) ~ statin"},
+        "cmprsk::cuminc(d$months, d$cause, d$statin, cencode = 'alive')",
+    ),
+    "net_survival, against coxph": Work(
+        {"analysis": "net_survival", "formula": f"{FOLLOW_UP} ~ statin", **_REGISTRY},
+        f"coxph({FOLLOW_UP} ~ {TERMS}, d)",
+    ),
+    "excess_hazard, against coxph": Work(
+        {"analysis": "excess_hazard", "formula": f"{FOLLOW_UP} ~ diabetes + statin", "intervals": [0, 48, 120]}
+        | _REGISTRY,
+        f"coxph({FOLLOW_UP} ~ {TERMS}, d)",
     ),
 }

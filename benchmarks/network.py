@@ -9,6 +9,7 @@ from parties import founding
 from parties.files import read_definition
 from smpc._local import LocalConsortium
 from smpc._local_founding import found
+from smpc.demo_data import LIFE_TABLE
 from tests.support.members import configure
 from tests.support.proxy import Proxy
 
@@ -19,7 +20,7 @@ DELAY = 0.05
 @contextlib.contextmanager
 def networked(study):
     """`sites` carries the links between sites and parties, and `others` those of the parties and the analyst."""
-    folder = found(study.files, study.codebook, POLICY)
+    folder = found(study.files, study.codebook, POLICY, life_table=study.codebook.with_name(LIFE_TABLE))
     manifest = read_definition(folder / founding.MANIFEST_NAME).manifest
     with Proxy() as sites, Proxy() as others:
         for names, proxy in ((manifest.site_names, sites), (manifest.party_names, others)):

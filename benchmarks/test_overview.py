@@ -1,4 +1,4 @@
-"""Every analysis through every interface, on 10,000 and on 1M rows, beside R and the Python libraries."""
+"""Every analysis through every interface, on 300, 10,000 and 1M rows, beside R and the Python libraries."""
 
 import contextlib
 
@@ -7,11 +7,12 @@ import pytest
 import smpc
 from benchmarks.catalogue import POLICY, WORK, Pooled, reworded, write_registry
 from benchmarks.interfaces import INTERFACES, through
+from smpc.demo_data import LIFE_TABLE
 
 each_work = pytest.mark.parametrize("work", WORK)
 
 
-@pytest.fixture(scope="module", params=[10_000, 1_000_000], ids=["small", "large"])
+@pytest.fixture(scope="module", params=[300, 10_000, 1_000_000], ids=["tiny", "small", "large"])
 def study(request, tmp_path_factory):
     return write_registry(tmp_path_factory.mktemp("registry"), request.param)
 
@@ -19,13 +20,14 @@ def study(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def ways(study):
     """For each interface, a function that runs a request."""
-    with smpc.local(study.files, study.codebook, POLICY) as consortium, contextlib.ExitStack() as stack:
+    local = smpc.local(study.files, study.codebook, POLICY, life_table=study.codebook.with_name(LIFE_TABLE))
+    with local as consortium, contextlib.ExitStack() as stack:
         yield {name: stack.enter_context(through(name, consortium)) for name in INTERFACES}
 
 
 @pytest.fixture(scope="module")
 def loaded_r(r, study):
-    r("library(survival); loadNamespace('metafor'); loadNamespace('sandwich')")
+    r("library(survival); lapply(c('metafor', 'sandwich', 'MASS', 'nnet', 'lme4', 'cmprsk'), loadNamespace)")
     r.load(study.files, study.variables)
     return r
 
@@ -39,22 +41,17 @@ def title(work, study):
     return f"{work}, {len(study.pooled):,} rows"
 
 
+@pytest.mark.parametrize("interface", ["first time", *INTERFACES])
 @each_work
-@pytest.mark.parametrize("interface", INTERFACES)
 def test_smpc(race, study, ways, interface, work):
-    request, first = WORK[work].request, interface == INTERFACES[0]
-    result = race(
-        title(work, study), f"smpc, {interface}", lambda: ways[interface](request), rounds=3, warmup=int(first)
-    )
-    assert result["analysis"] == request["analysis"]
+    """Each is a new release. The first time, the history has not met the request's sets of people either."""
 
-
-@each_work
-def test_smpc_new_release(race, study, ways, work):
     def run():
-        return ways["Python"](reworded(WORK[work].request))
+        return ways.get(interface, ways["Python"])(reworded(WORK[work].request))
 
-    assert race(title(work, study), "smpc, new release", run, rounds=3, warmup=0)["job"]
+    rounds = 3 if interface == "Python" and len(study.pooled) < 10**5 else 1
+    result = race(title(work, study), f"smpc, {interface}", run, rounds=rounds, warmup=0)
+    assert result["analysis"] == WORK[work].request["analysis"]
 
 
 @each_work
