@@ -35,6 +35,7 @@ SIDE_BY_SIDE = {
     ("matrices", "rows"),
     ("vouch", "functions"),
     ("survey", "events"),
+    ("measure", "powers"),
     ("count", "own counts"),
     ("count", "own states"),
     ("count_noisy", "own counts"),

@@ -56,6 +56,9 @@ def approximation_note(approximate: Collection[str], noise: float | None, *, adv
     """Which numbers are approximate and by how much, and as `advice` how to get exact ones."""
     if not approximate:
         return None
+    if noise is None and "counts" not in approximate:
+        note = f"{ROUGHLY} Approximate, since exact estimates could expose a site. The report says by how much."
+        return note + " For exact ones, every site must set share_site_estimates." * advice
     if noise is None:  # a receipt of version 0.1
         extent = "Each site left out a few people."
     elif "estimates" in approximate:

@@ -20,7 +20,7 @@ ONLY_SOMETIMES = {
     "glm": IN_SECRET | {"pooled count", "dispersion, likelihood, robust variances"},
     "propensity": IN_SECRET | {"dispersion, likelihood, robust variances"},
     "gee": IN_SECRET | {"pooled count"},
-    "mixed": IN_SECRET | {"pooled count"},
+    "mixed": IN_SECRET | {"pooled count", "estimates, with noise"},
     "cox": IN_SECRET,
     "fine_gray": IN_SECRET,
     **dict.fromkeys(("parametric_survival", "excess_hazard"), frozenset({"aliased columns", "pooled count"})),

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from protocols.analyses.mixed import restricted
+from protocols.analyses.mixed import blur, restricted, sites
 from protocols.analyses.mixed.estimation import SLOPES, MixedModel, Variances
 from protocols.analyses.mixed.formula import read_mixed_formula
 from protocols.consortium.codebook import Codebook
@@ -42,7 +42,7 @@ class _MixedFit(Request):
 
 
 class MixedRequest(EffectsRequest, _MixedFit):
-    """Random intercepts and slopes for a person, a cluster or the site. Those for sites need share_site_estimates."""
+    """Random intercepts and slopes for a person, a cluster or the site. One for the site may have noise."""
 
     positional = ("formula", "family")
 
@@ -84,6 +84,8 @@ class MixedResult(EffectsResult):
     log_likelihood: float
     aic: float
     iterations: int
+    blur: float | None = None
+    """With a random effect for sites that have not consented: the noise in each estimate, in its standard errors."""
 
     def report(self) -> Report:
         rows = [[f"{each.group}: {each.term}", show(each.variance), show(each.sd)] for each in self.random_effects]
@@ -98,6 +100,13 @@ class MixedResult(EffectsResult):
             yield f"Correlation of {pair.term} and {pair.other}: {show(pair.correlation, absent='NA')}."
         icc = "" if self.icc is None else f" Intraclass correlation {show(self.icc)}."
         yield f"n = {show(self.n)} rows. Log likelihood {show(self.log_likelihood, 6)}. AIC {show(self.aic, 6)}.{icc}"
+        if self.blur:
+            of_errors = math.hypot(self.blur / 4, blur.DEVIANCE_NOISE / 2 / self.n * (self.family == "gaussian"))
+            yield (
+                f"To hide each site, estimates and variances have random noise of {self.blur:.1g} standard errors, "
+                f"which the intervals allow for. The standard errors have noise of {of_errors:.1g} of their size, "
+                f"and the log likelihood of {max(self.blur, blur.DEVIANCE_NOISE / 2):.1g}."
+            )
         if zeros := [each.term for each in self.random_effects if not each.variance]:
             yield (
                 f"The variance of {' and '.join(zeros)} is estimated at zero: in this, the clusters differ no more "
@@ -130,10 +139,14 @@ class Mixed(Analysis[MixedRequest]):
             self._estimation.label: "Each round's deviance, and the trace of its information.",
             SLOPES: "Each round's pooled score for the variances and covariances of the random effects.",
         }
+        if isinstance(self._estimation, sites.SiteInterceptModel):
+            opens |= sites.OPENS
         if self._reml:
             opens[restricted.LABEL] = "Each round's trace and determinant of the information, and the latter's slopes."
         result = "The estimates, their errors, the variances and the likelihood. No cluster's own effect."
-        of_sites = "If the clusters are sites, or few: enough to work out EACH SITE'S size and means, with its consent."
+        of_sites = (
+            "If the clusters are sites, or few, and every site consents: enough to work out EACH SITE'S size and means."
+        )
         facts = [of_sites] * (not self._estimation.grouping.by_person)
         return Disclosure(result + self._estimation.estimands.disclosure, opens, [openings.ROUNDS], facts, facts)
 
@@ -142,7 +155,8 @@ class Mixed(Analysis[MixedRequest]):
         formula = read_mixed_formula(request.formula, self.plan.expressions, codebook)
         self._model = specify(self.plan.expressions, formula.fixed, request.family)
         self._reml = request.reml and request.family == "gaussian"
-        self._estimation = MixedModel(self.plan, request, self._model, formula, reml=self._reml)
+        kind = sites.SiteInterceptModel if sites.has_only_site_intercepts(formula) else MixedModel
+        self._estimation = kind(self.plan, request, self._model, formula, reml=self._reml)
 
     async def at_parties(self, party: Party) -> Release:
         fit, variances = await self._estimation.run(party)
@@ -174,6 +188,7 @@ class Mixed(Analysis[MixedRequest]):
             log_likelihood=found.log_likelihood,
             aic=2 * (len(fit.kept) + len(terms) + len(correlations) + linear - found.log_likelihood),
             iterations=fit.iterations,
+            blur=found.blur,
             **read_effects(fit.effects, wald, fit.terms, fit.kept),
         )
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from protocols.analyses.mixed.formula import MixedFormula
 from protocols.analyses.mixed.laplace import Laplace
-from protocols.analyses.mixed.restricted import log_determinant
+from protocols.analyses.mixed.restricted import penalty
 from protocols.arrays import Floats, Integers
 from protocols.errors import DataError, FitError, InvalidRequest
 from protocols.formula.terms import INTERCEPT
@@ -41,7 +41,7 @@ from protocols.sharing.moments import symmetric
 
 RANDOM_EFFECTS = 6
 SLOPES = "score of the variances"
-_SCORING, _SURVEY, _OBSERVED = range(3)
+SCORING, _SURVEY, OBSERVED = range(3)
 """The numbers of points: a round of the fit, the residuals' squares alone, and the observed information."""
 _DIFFERENCE = 1e-5
 _ZERO = 1e-4  # as in lme4's isSingular()
@@ -56,6 +56,7 @@ class Variances(NamedTuple):
     residual_sd: float
     singular: bool
     log_likelihood: float
+    blur: float | None = None
 
 
 class MixedModel(ClusterModel):
@@ -90,11 +91,11 @@ class MixedModel(ClusterModel):
         self._blocks = np.repeat(np.arange(len(columns)), list(map(len, columns)))
         self._free = np.equal.outer(self._blocks, self._blocks)
         self._entries = np.nonzero(np.tril(self._free))
-        self._further_parameters = len(self._entries[0]) + self._linear
+        self._further_size = len(self._entries[0]) + self._linear
 
     def _split(self, at: Floats) -> tuple[Floats, Floats, float]:
         """β, Λ and σ²."""
-        size, factor = len(at) - self._further_parameters, np.zeros(self._free.shape)
+        size, factor = len(at) - self._further_size, np.zeros(self._free.shape)
         factor[self._entries] = at[size : len(at) - self._linear]
         return at[:size], factor, float(np.exp(2 * at[-1])) if self._linear else 1.0
 
@@ -107,7 +108,7 @@ class MixedModel(ClusterModel):
 
     def nothing(self, point: Point) -> ClusterSums:
         size, effects = len(point.at), len(self._terms)
-        fixed, pairs = size - self._further_parameters, effects * (effects + 1) // 2
+        fixed, pairs = size - self._further_size, effects * (effects + 1) // 2
         further = np.zeros(pairs + self._reml * (1 + pairs) * fixed**2)
         spreads = np.zeros((2, 1 + effects + fixed * (not self._linear)))
         return ClusterSums(np.zeros(()), np.zeros(size), np.zeros((size, size)), further, spreads)
@@ -174,7 +175,7 @@ class MixedModel(ClusterModel):
         if math.isfinite(found.deviance) and not self._linear:
             self._modes[clusters] = found.modes
         size, expected, information = len(coefficients), found.information(), self.nothing(point).information
-        if point.number == _OBSERVED:
+        if point.number == OBSERVED:
             widths = _DIFFERENCE / self.reach(point)
             for at, width in enumerate(widths):
                 information[at] = (score - self._scores(clusters, point.at + width * np.eye(len(score))[at])[1]) / width
@@ -189,28 +190,31 @@ class MixedModel(ClusterModel):
             deviance += clusters.count * np.log(2 * math.pi * variance * self._unit**2)
         pairs = np.triu_indices(len(factor))
         further = [slope[pairs], *[expected.coefficients.ravel(), expected.falls[pairs].ravel()] * self._reml]
-        parts = [] if self._linear else list(clusters.columns**2 * found.weights)
-        spreads = clusters.spreads([found.residuals**2 / clusters.row_copies, *parts], list(found.pulls**2))
+        spreads = self._spreads(clusters, found)
         return ClusterSums(np.asarray(deviance), score, information, np.concatenate(further), spreads)
+
+    def _spreads(self, clusters: Clusters, found: Laplace) -> Floats:
+        parts = [] if self._linear else list(clusters.columns**2 * found.weights)
+        return clusters.spreads([found.residuals**2 / clusters.row_copies, *parts], list(found.pulls**2))
 
     # At the parties
 
     def reach(self, point: Point) -> Floats:
-        return np.append(self._reach, np.ones(self._further_parameters))
+        return np.append(self._reach, np.ones(self._further_size))
 
     def movement(self, step: Step) -> float:
-        sizes = abs(step.change) * np.append(self._reach, np.ones(self._further_parameters))
+        sizes = abs(step.change) * np.append(self._reach, np.ones(self._further_size))
         return min(math.fsum(sizes), 2 * sizes.max())
 
     async def complete(self, party: Party, point: Point, pooled: Pooled) -> tuple[Floats, float, Floats]:
         (_, score, information, _, _), deviance = self.nothing(point), 0.0
-        if point.number != _SCORING:
+        if point.number != SCORING:
             return score, deviance, information
         (coefficients, factor, _), pairs = self._split(point.at), math.comb(len(self._terms) + 1, 2)
         size, slope = len(coefficients), symmetric(await open_floats(party, SLOPES, pooled["further"][:pairs]))
         if self._reml:
             matrices = pooled["further"][pairs:].reshape(1 + pairs, size, size)
-            deviance, falls = await log_determinant(party, matrices[0], matrices[1:], self._reach)
+            deviance, falls = await penalty(party, matrices[0], matrices[1:], self._reach)
             slope += symmetric(falls) / 2
             score[size:] = np.tensordot(self._directions(factor), symmetric(falls) / 2)
             score[-1] += size
@@ -224,9 +228,9 @@ class MixedModel(ClusterModel):
     async def run(self, party: Party) -> tuple[ClusterEstimates, Variances]:
         admitted, basis = await self.admit(party)
         self._lay_out()
-        self._reach, mixing = basis.reach_of_z, self._mixing(admitted, basis)
+        self._reach, self._mixed = basis.reach_of_z, self._mixing(admitted, basis)
         told = (basis.kept, basis.centre, basis.whitening)
-        pooled = await party.sum(self.prepare, basis=told, reach=self._reach, mixing=mixing)
+        pooled = await party.sum(self.prepare, basis=told, reach=self._reach, mixing=self._mixed)
         fractional, identified = await pooled.any("findings")
         if fractional:
             raise DataError(f"A {self.family.name} mixed model needs whole counts. For shares, write cbind(yes, no).")
@@ -235,10 +239,13 @@ class MixedModel(ClusterModel):
                 "The data cannot tell the variances apart. Clusters have too few rows for so many random effects, or a "
                 "slope's variable does not vary within them. Drop a random effect."
             )
+        return await self.fit(party, admitted, basis)
+
+    async def fit(self, party: Party, admitted: Admitted, basis: Basis) -> tuple[ClusterEstimates, Variances]:
         fit = await self.converge(party, basis, *await self._starts(party, admitted, basis))
         curvature = fit.last.curvature(party) if self._linear else await self._observed(party, basis, fit.best)
         estimates = await self.estimates(party, admitted, basis, fit, curvature, unit=self._unit)
-        return estimates, await self._variances(party, basis, fit.best, fit.deviance, mixing)
+        return estimates, await self._variances(party, basis, fit.best, fit.deviance)
 
     def _mixing(self, admitted: Admitted, basis: Basis) -> Floats:
         """A slope's column may be centred only if its effect is correlated with an intercept's."""
@@ -266,28 +273,32 @@ class MixedModel(ClusterModel):
         (rows, columns), spread = self._entries, 0.7 if self.grouping.by_person else 0.2
         further = (rows == columns) * np.where(np.array(self._places)[rows] == 0, spread, spread / 2)
         if self._linear:
-            survey = await self._evaluate(party, basis, _SURVEY, np.pad(starts[0], (0, self._further_parameters)))
-            self._unit = math.sqrt(max(survey.deviance, 0) / admitted.n)
-            if not self._unit > _ROUNDING * (abs(starts[0]) * self._reach).max():
-                raise FitError("The fixed terms fit every outcome exactly, so there is no variance to divide. Use glm.")
-            party.tell(self.rescale, unit=self._unit)
+            survey = await self._evaluate(party, basis, _SURVEY, np.pad(starts[0], (0, self._further_size)))
+            self.take_unit(party, survey.deviance / admitted.n, starts[0])
             starts, further = starts / self._unit, np.append(further, -spread * spread)
         return np.hstack([starts, [further, further]])
 
+    def take_unit(self, party: Party, variance: float, coefficients: Floats) -> None:
+        """From a linear model's residuals."""
+        self._unit = math.sqrt(max(variance, 0))
+        if not self._unit > _ROUNDING * (abs(coefficients) * self._reach).max():
+            raise FitError("The fixed terms fit every outcome exactly, so there is no variance to divide. Use glm.")
+        party.tell(self.rescale, unit=self._unit)
+
     async def _observed(self, party: Party, basis: Basis, at: Floats) -> Curvature:
         """As in lme4, the errors of a logistic or Poisson model allow for the uncertainty in its variances."""
-        found = await self._evaluate(party, basis, _OBSERVED, at)
+        found = await self._evaluate(party, basis, OBSERVED, at)
         assert found.secret
         step = await open_floats(party, "Newton's step", await found.secret.solve(found.deviance, with_fall=False))
         if found.secret.read_step(step) is None:
             raise self.explain(FitFailure.SINGULAR, basis, at)
         return found.secret
 
-    async def _variances(self, party: Party, basis: Basis, at: Floats, deviance: float, mixing: Floats) -> Variances:
+    async def _variances(self, party: Party, basis: Basis, at: Floats, deviance: float) -> Variances:
         coefficients, factor, variance = self._split(at)
         small = abs(factor) < _ZERO * math.sqrt(variance)
         singular = bool(small.diagonal().any())
-        factor = mixing.T @ np.where(
+        factor = self._mixed.T @ np.where(
             small & (small.all(axis=1, keepdims=True) | np.eye(len(small), dtype=bool)), 0, factor
         )
         if self._reml:  # its likelihood depends on the scale of the columns

@@ -99,6 +99,7 @@ class Laplace:
             np.tensordot(precision * copies, precision, (2, 2)).swapaxes(1, 2) / 2,
             precision @ copies,
             np.tensordot(rest * copies, rest, (2, 2)).swapaxes(1, 2),
+            rest,
         )
 
 
@@ -111,6 +112,8 @@ class Information(NamedTuple):
     """Between an entry of D, and the logarithm of a factor on all standard deviations."""
     falls: Floats
     """How fast `coefficients` falls with each entry of D."""
+    crossed: Floats
+    """Each cluster's Z′V⁻¹X."""
 
     def along(self, directions: Floats, rows: float | None) -> Floats:
         """For parameters that move D in these directions. With `rows`, the last also scales all standard deviations."""

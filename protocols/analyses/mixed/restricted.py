@@ -24,12 +24,25 @@ _RATIO = 3 - 2 * math.sqrt(2)  # of one term of the series to the last
 _OPENED_BITS = 56
 
 
-async def log_determinant(party: Party, matrix: Shared, falls: Shared, reach: Floats) -> tuple[float, Floats]:
+async def penalty(party: Party, matrix: Shared, falls: Shared, reach: Floats) -> tuple[float, Floats]:
     """Of a matrix whose diagonal goes with `reach` squared. And the trace of its inverse times each of `falls`."""
+    steps = np.arange(len(matrix))
+    (trace,) = await open_floats(
+        party, LABEL, divided(matrix[None, steps, steps], 2 * half_exponent(reach * reach)).sum(1)
+    )
+    return await _open(party, LABEL, matrix, falls, reach, trace * 1.001, matrix[0, :1] * 0)
+
+
+async def log_determinant(party: Party, label: str, matrix: Shared, reach: Floats, trace: float, plus: Shared) -> float:
+    """Opens it only with `plus` added. `trace` is a bound."""
+    return (await _open(party, label, matrix, matrix[None][:0], reach, trace, plus))[0]
+
+
+async def _open(
+    party: Party, label: str, matrix: Shared, falls: Shared, reach: Floats, trace: float, plus: Shared
+) -> tuple[float, Floats]:
     algebra, size = LinearAlgebra(party.engine, matrix.field), len(matrix)
-    exponents, steps = half_exponent(reach * reach), np.arange(size)
-    (trace,) = await open_floats(party, LABEL, divided(matrix[None, steps, steps], 2 * exponents).sum(1))
-    exponents = exponents + half_exponent(trace * 1.001)
+    exponents, steps = half_exponent(reach * reach) + half_exponent(trace), np.arange(size)
     scaled = await algebra.product(divided(concatenate([matrix[None], falls]), np.add.outer(exponents, exponents)))
 
     identity = algebra.public(np.eye(size))
@@ -51,6 +64,8 @@ async def log_determinant(party: Party, matrix: Shared, falls: Shared, reach: Fl
     traces, slopes = found[:_DEGREE], found[_DEGREE:]
     terms = np.array([-2 * math.prod([-_RATIO] * n) / n for n in orders])
     series = ((traces * 2 - lower) * to_fixed(terms, algebra.precision))[None].sum(1).halved(algebra.precision)
-    answers = concatenate([series, slopes.with_fraction_bits(series.fraction_bits)])
-    opened = await open_floats(party, LABEL, await algebra.finish(answers, _OPENED_BITS, algebra.high))
+    answers = concatenate(
+        [series.with_fraction_bits(plus.fraction_bits) - plus, slopes.with_fraction_bits(plus.fraction_bits)]
+    )
+    opened = await open_floats(party, label, await algebra.finish(answers, _OPENED_BITS, algebra.high))
     return math.log(4) * exponents.sum() + _SQUARINGS * size * math.log(4 * _RATIO) - opened[0], opened[1:]

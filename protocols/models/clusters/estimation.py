@@ -116,15 +116,15 @@ class ClusterModel(Objective):
     async def complete(self, party: Party, point: Point, pooled: Pooled) -> tuple[Floats, float, Floats]:
         """What to add to the score, the deviance and the information of a round that has passed its guards."""
 
-    def claims(self, small: Sequence[Bools], exposed: bool) -> Iterator[Claim]:
+    def claims(self, small: Sequence[Bools], exposed: bool, blurred: bool = False) -> Iterator[Claim]:
         model, everyone = self.model, Group(self.model.population)
         for claim in model.claims(small):
             yield claim
-            if self._cluster_guard.of_sites:
+            if self.grouping.of_sites and not blurred:
                 yield dataclasses.replace(claim, kind="by site")
         if factor := self.grouping.factor:
             yield Claim(everyone, factor.variables)
-        if exposed and not self._cluster_guard.of_sites:
+        if exposed and not self.grouping.of_sites:
             yield Claim(everyone, model.response.variables, intricate=True)
 
     def floors(self, policy: Policy, point: Point) -> Floats:
@@ -172,7 +172,9 @@ class ClusterModel(Objective):
             raise InvalidRequest(f"This model can have {COLUMNS} coefficients. Merge levels, or drop interactions.")
         pooled = await model.check(party)
         exposed = correlated and await self._cluster_guard.exposed(party)
-        await self._history.record(party, small=model.screened.small, exposed=exposed)
+        await self._history.record(
+            party, small=model.screened.small, exposed=exposed, blurred=self._cluster_guard.blurred
+        )
         if exposed and self.grouping.by_person and party.approximation.estimates:
             await self._cluster_guard.hide_rare_sizes(party)
         admitted = await model.open(party, pooled)
@@ -222,18 +224,37 @@ class ClusterModel(Objective):
         unit: float = 1.0,
     ) -> ClusterEstimates:
         """The fit's coefficients are in this `unit` of the response."""
-        model, size = self.model, len(curvature.exponents)
-        to_model, solution = np.pad(basis.to_model * unit, ((0, 0), (0, size - len(basis.kept)))), fit.best[:size]
-        errors = await curvature.errors(to_model, middle) * np.sqrt(admitted.inflation[basis.kept])
-        table = np.array([to_model @ solution, np.where(errors > 0, errors, math.nan)])
-        table = await party.agree(table, 1e-7 * (abs(to_model) @ abs(solution) + errors))
+        table = await self.table(party, admitted.inflation, basis, fit.best, curvature, middle, unit)
         hidden = self.estimands.need_all and not await self._may_show_covariance(party, admitted, len(basis.kept))
-        self.estimands.aim(model, admitted, basis, basis.kept, hidden=hidden)
-        effects = await self.estimands.estimate(party, to_model, solution, curvature, middle)
-        terms = [column.name for column in model.columns[model.first :]]
-        return ClusterEstimates(terms, basis.kept - model.first, table, effects, admitted.n, fit.rounds)
+        self.estimands.aim(self.model, admitted, basis, basis.kept, hidden=hidden)
+        to_model = _to_model(basis, curvature, unit)
+        effects = await self.estimands.estimate(party, to_model, fit.best[: to_model.shape[1]], curvature, middle)
+        return self.with_table(table, basis, effects, admitted.n, fit.rounds)
+
+    async def table(
+        self,
+        party: Party,
+        inflation: Floats,
+        basis: Basis,
+        at: Floats,
+        curvature: Curvature,
+        middle: tuple[Matrix, int] | None = None,
+        unit: float = 1.0,
+    ) -> Floats:
+        to_model, solution = _to_model(basis, curvature, unit), at[: len(curvature.exponents)]
+        errors = await curvature.errors(to_model, middle) * np.sqrt(inflation[basis.kept])
+        table = np.array([to_model @ solution, np.where(errors > 0, errors, math.nan)])
+        return await party.agree(table, 1e-7 * (abs(to_model) @ abs(solution) + errors))
+
+    def with_table(self, table: Floats, basis: Basis, effects: Sequence[Any], n: int, rounds: int) -> ClusterEstimates:
+        terms = [column.name for column in self.model.columns[self.model.first :]]
+        return ClusterEstimates(terms, basis.kept - self.model.first, table, effects, n, rounds)
 
     async def _may_show_covariance(self, party: Party, admitted: Admitted, size: int) -> bool:
         if not await self._covariance_guard.allows(party, admitted):
             return False
         return not (await unsafe(party, (await party.sum(self.count_overlaps, size=size))["sizes"])).any()
+
+
+def _to_model(basis: Basis, curvature: Curvature, unit: float) -> Floats:
+    return np.pad(basis.to_model * unit, ((0, 0), (0, len(curvature.exponents) - len(basis.kept))))

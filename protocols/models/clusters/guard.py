@@ -10,10 +10,12 @@ harms nobody where the people behind every size are a safe group. Otherwise the 
 - If they are larger, their totals add up to a site's, so every site must consent, and each cluster must be a safe
   group by itself. The same holds where there are few clusters, since their variance then tells much of each.
 
-A site that is one cluster must always consent. No number of sites hides one whose size is unlike the others'.
+Rounds like these would give away a site that is one cluster, so it must consent, unless the model has another way.
 """
 
 from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 
@@ -48,7 +50,9 @@ class ClusterGuard(Part):
         self._model, self._grouping = model, grouping
         self.kept_rows: Integers | None = None
         """At a site, in an approximate fit of exposed people: how many rows to keep, by how many a person has."""
-        self.of_sites = not grouping.by_person and grouping.factor is None
+        self.without_consent: Callable[[Party], Awaitable[None]] | None = None
+        """If the model can be fitted with no round opened, and its answer blurred: the guard on that."""
+        self.blurred = False
 
     def _clusters(self) -> tuple[Integers, Integers, Integers]:
         """Each cluster's key, rows and people."""
@@ -91,9 +95,13 @@ class ClusterGuard(Part):
 
     async def exposed(self, party: Party) -> bool:
         """After the model's own checks. It refuses what is not allowed."""
-        exposed = self.of_sites or await self._told_apart(party)
+        exposed = self._grouping.of_sites or await self._told_apart(party)
         if exposed and not self._grouping.by_person:
             withheld, small = await (await party.sum(self.consent)).any("obstacles")
+            if withheld and self.without_consent:
+                await self.without_consent(party)
+                self.blurred = True
+                return False
             if withheld:
                 raise self._no_consent()
             if small:
@@ -128,12 +136,17 @@ class ClusterGuard(Part):
         return bool((few_sizes and not all_safe) or not (many or by_person))
 
     def _no_consent(self) -> Refused:
-        which = "site" if self.of_sites else f"{self._grouping.label}, whose clusters are few or are whole sites,"
-        return Refused(
-            f"A random effect for {which} could reveal each site's size and means, which not every site allows "
-            "(share_site_estimates). Ask the custodians, or use glm with strata(site).",
-            rule="share_site_estimates",
-        )
+        if self._grouping.of_sites:
+            return no_consent("A random slope for site")
+        return no_consent(f"A random effect for {self._grouping.label}, whose clusters are few or are whole sites,")
+
+
+def no_consent(what: str) -> Refused:
+    return Refused(
+        f"{what} could reveal each site's size and means, which not every site allows "
+        "(share_site_estimates). Ask the custodians, or use glm with strata(site).",
+        rule="share_site_estimates",
+    )
 
 
 def _withholds_consent(site: Site) -> bool:

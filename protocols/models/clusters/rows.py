@@ -27,6 +27,10 @@ class Grouping(NamedTuple):
     nested: bool = True
     """Otherwise a level names the same cluster at every site, and so must occur at only one."""
 
+    @property
+    def of_sites(self) -> bool:
+        return not self.by_person and self.factor is None
+
     def keys(self, block: Block) -> Array:
         if self.factor is None:
             return persons_of(block) if self.by_person else np.zeros(block.size)
