@@ -38,6 +38,8 @@ from protocols.sharing.moments import raw_moments, symmetric, upper
 # Directions are resolved down to 2**-CONDITION_BITS of the largest. A column like 1.7e9 ± 30 takes 52 bits.
 CONDITION_BITS, DIAGONAL_BITS, FRACTION_BITS = 96, 80, 160
 _SCALED_BITS = 12
+_LEVERAGE_BITS = 28
+"""Fraction bits of a leverage when it is compared."""
 _SCALED = Encoding(_SCALED_BITS, FRACTION_BITS, spare_bits=300)
 # Before they are scaled, the moments need room to be multiplied by two scales.
 _UNSCALED = Encoding(REALS.integer_bits, REALS.fraction_bits, spare_bits=600)
@@ -182,8 +184,8 @@ class Leverage(Part):
         if (await pooled.any("extreme level")).any():
             return False
         leverages = await _leverages(party, shape, *await _scaled(party, shape, pooled))
-        limit = int(math.ldexp(_limit(party.policy), FRACTION_BITS))
-        high = await is_negative(party.engine, limit - leverages, CONDITION_BITS + FRACTION_BITS + 8)
+        limit = int(math.ldexp(_limit(party.policy), _LEVERAGE_BITS))
+        high = await is_negative(party.engine, limit - leverages, CONDITION_BITS + _LEVERAGE_BITS + 8)
         (none_high,) = await party.verdicts("verdict: leverage", high.sum(0))
         return bool(none_high)
 
@@ -263,4 +265,4 @@ async def _leverages(party: Party, shape: _Shape, pooled: Shared, rows: Shared, 
         inverse = await fixed.invert(matrix.rearranged(lambda places: symmetric(upper(places))), CONDITION_BITS)
         solved = await fixed.rescale(rows @ inverse, FRACTION_BITS, high)
         parts.append((solved * rows).reshape(len(people), -1).sum(1))
-    return await fixed.finish(stack(parts).sum(0) + people[:, -1] * (1 << FRACTION_BITS), FRACTION_BITS, high)
+    return await fixed.finish(stack(parts).sum(0) + people[:, -1] * (1 << FRACTION_BITS), _LEVERAGE_BITS, high)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import operator
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gmpy2
 import numpy as np
@@ -20,6 +21,31 @@ SCHEMA = "CREATE TABLE sets (number INTEGER PRIMARY KEY, digest BLOB, content BL
 _CACHE_BYTES = 1 << 23
 _INTEGER_CACHE_BYTES = 3 << 26
 _READ_AT_ONCE = 1 << 16
+_LOT = 12
+
+
+class _Set(NamedTuple):
+    members: Any
+    """As one large integer."""
+    size: int
+
+    def overlap(self, other: _Set) -> int:
+        # GMP counts the bits in which two sets differ with no copy, several times as fast as NumPy.
+        return int(self.size + other.size - gmpy2.hamdist(self.members, other.members)) // 2
+
+
+class _Lot:
+    """A few sets. Most cells of a table have nobody in common with any of them, or hold them all."""
+
+    def __init__(self, sets: Sequence[_Set]) -> None:
+        union = functools.reduce(operator.or_, (each.members for each in sets))
+        self._sets, self._union = sets, _Set(union, gmpy2.popcount(union))
+
+    def overlaps(self, other: _Set) -> list[int]:
+        common = self._union.overlap(other)
+        if common in (0, self._union.size) or len(self._sets) == 1:
+            return [min(each.size, common) for each in self._sets]
+        return list(map(other.overlap, self._sets))
 
 
 class SetStore:
@@ -53,19 +79,20 @@ class SetStore:
     def _read(self, number: int) -> Bits:
         return np.frombuffer(self._content(number).ljust(8 * self._words, b"\0"), "<u8")
 
-    def _read_integer(self, number: int) -> tuple[Any, int]:
-        """As one large integer, and its size."""
+    def _read_integer(self, number: int) -> _Set:
         integer = gmpy2.mpz.from_bytes(self._content(number), "little")
-        return integer, gmpy2.popcount(integer)
+        return _Set(integer, gmpy2.popcount(integer))
 
     def overlaps(self, numbers: Sequence[int], others: Sequence[int]) -> Integers:
-        # GMP counts the bits in which two sets differ with no copy, several times as fast as NumPy.
         table, step = np.zeros((len(numbers), len(others)), np.int64), self._room_in(_INTEGER_CACHE_BYTES // 4)
         for start in range(0, len(others), step):
             held = list(map(self._integer, others[start : start + step]))
-            for row, (own, size) in zip(table, map(self._integer, numbers), strict=True):
-                row[start : start + step] = [size + more - gmpy2.hamdist(own, other) for other, more in held]
-        return table // 2
+            lots = [_Lot(held[at : at + _LOT]) for at in range(0, len(held), _LOT)]
+            table[:, start : start + step] = np.reshape(
+                [[count for lot in lots for count in lot.overlaps(own)] for own in map(self._integer, numbers)],
+                (len(numbers), len(held)),
+            )
+        return table
 
     def stretches(self, number: int, words: int) -> Iterator[Bits]:
         """The set, so many words at a time. A large site cannot hold a long history's sets whole."""

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from protocols import wire
 from protocols.disclosure.history.claims import Kind, MatrixKey
 from protocols.disclosure.history.ledger import ReleaseLedger, ReleaseRecord, SetId
 
@@ -29,6 +30,8 @@ class Catalogue:
         self.digest = b""
         self._sets: dict[MatrixKey, list[RecordedSet]] = defaultdict(list)
         self._redundant: dict[MatrixKey, set[SetId]] = defaultdict(set)
+        self.digests: dict[MatrixKey, bytes] = defaultdict(bytes)
+        """Equal for matrices that have gained and lost the same sets."""
         self.numbers: set[int] = set()
         """Of all sets that any record has."""
         self.hidden: dict[str, list[RecordedSet]] = defaultdict(list)
@@ -61,8 +64,10 @@ class Catalogue:
         self.digest = hashlib.sha256(self.digest + record.job.encode()).digest()
         for key, positions in record.columns.items():
             self._sets[key] += [RecordedSet(record, at, record.sets[at]) for at in positions]
+            self.digests[key] = hashlib.sha256(self.digests[key] + wire.pack((record.job, positions))).digest()
         for key, ids in record.redundant.items():
             self._redundant[key].update(ids)
+            self.digests[key] = hashlib.sha256(self.digests[key] + wire.pack(ids)).digest()
         for variable, positions in record.hidden.items():
             self.hidden[variable] += [RecordedSet(record, at, record.sets[at]) for at in positions]
         for subject, forms in record.forms.items():

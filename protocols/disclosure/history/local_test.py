@@ -28,13 +28,35 @@ _SKETCH, _SKETCH_FACTOR = 64, 4
 _REMEMBERED_BYTES = 1 << 27
 
 
+class _Factor:
+    """The pivots' products, and the inverse of their Cholesky factor. A span shares these with its extensions."""
+
+    def __init__(self) -> None:
+        self.rank = 0
+        self.products: Integers = np.zeros((0, 0), np.int64)
+        self.whitening: Floats = np.zeros((0, 0))
+
+    @property
+    def nbytes(self) -> int:
+        return self.products.nbytes + self.whitening.nbytes
+
+    def grown(self, rank: int, overlaps: Integers, whitening: Floats) -> _Factor:
+        """With one more pivot after the first so many. It is a copy if another has taken that place."""
+        own = self if rank == self.rank else copy.copy(self)
+        if own is not self or rank == len(self.products):
+            room = (0, rank // 8 + 16)
+            own.products, own.whitening = (np.pad(each[:rank, :rank], room) for each in (self.products, self.whitening))
+        own.products[rank, : rank + 1] = own.products[: rank + 1, rank] = overlaps
+        own.whitening[rank, : rank + 1], own.rank = whitening, rank + 1
+        return own
+
+
 class Span:
     def __init__(self) -> None:
         self.size = 0
         self.pivots: Integers = np.zeros(0, np.int64)
         """The columns that do not follow from earlier ones."""
-        self._products: Integers = np.zeros((0, 0), np.int64)
-        self._whitening: Floats = np.zeros((0, 0))
+        self.factor = _Factor()
         self._measured, self._bound, self._pending = 0, 0.0, 0.0
         """So many pivots give nobody a leverage above `_bound`. The others add at most `_pending`."""
         self._tight = True
@@ -42,31 +64,27 @@ class Span:
         """A digest of how the other columns follow. None if that is not certain."""
 
     @property
-    def nbytes(self) -> int:
-        return self._products.nbytes + self._whitening.nbytes + 1000
+    def _whitening(self) -> Floats:
+        return self.factor.whitening[: len(self.pivots), : len(self.pivots)]
 
     def extended(self, matrix: SetMatrix) -> Span:
         """To all columns of a matrix that begins with this span's."""
-        span, rank, new = copy.copy(self), len(self.pivots), len(matrix.columns) - self.size
-        span.size, products = len(matrix.columns), matrix.products(self.size)
-        pivots, gram = np.pad(self.pivots, (0, new)), np.pad(self._products, (0, new))
-        whitening = np.pad(self._whitening, (0, new))
-        for at, column in enumerate(products.T, self.size):
+        span = copy.copy(self)
+        span.size = len(matrix.columns)
+        for at, column in enumerate(matrix.products(self.size).T, self.size):
             if span.dependencies is None:
                 break
-            overlaps = column[pivots[:rank]]
-            whitened = whitening[:rank, :rank] @ overlaps
-            weights, rest = whitened @ whitening[:rank, :rank], column[at] - whitened @ whitened
+            rank, overlaps = len(span.pivots), column[span.pivots]
+            whitened = span._whitening @ overlaps
+            weights, rest = whitened @ span._whitening, column[at] - whitened @ whitened
             if rest < 0.25:
-                exact = _dependency(gram[:rank, :rank], overlaps, column[at], weights)
+                exact = _dependency(span.factor.products[:rank, :rank], overlaps, column[at], weights)
                 span.dependencies = exact and hashlib.sha256(span.dependencies + b"%d" % at + exact).digest()
                 continue
-            pivots[rank], gram[rank, rank], gram[rank, :rank], gram[:rank, rank] = at, column[at], overlaps, overlaps
-            whitening[rank, : rank + 1] = np.append(-weights, 1) / math.sqrt(rest)
+            span.pivots = np.append(span.pivots, at)
+            span.factor = span.factor.grown(rank, column[span.pivots], np.append(-weights, 1) / math.sqrt(rest))
             residual = max(1 - weights[weights < 0].sum(), weights[weights > 0].sum())
             span._pending, span._tight = span._pending + (matrix.most_rows * residual) ** 2 / rest, False
-            rank += 1
-        span.pivots, span._products, span._whitening = pivots[:rank], gram[:rank, :rank], whitening[:rank, :rank]
         return span
 
     def clears(self, matrix: SetMatrix, limit: float) -> bool:
@@ -115,16 +133,32 @@ class Spans:
 
     def __init__(self) -> None:
         self._recent: OrderedDict[Hashable, Span] = OrderedDict()
-        self._bytes = 0
+        self._added = 0
+        """Roughly the bytes, since they were last counted."""
 
     def of(self, matrix: SetMatrix, recorded: int) -> Span:
         """`recorded` is the number of the matrix's columns that are not new."""
         key = (matrix.layout, matrix.columns)
-        if key not in self._recent:
+        if (span := self._recent.pop(key, None)) is None:
             start = self._recent.get((matrix.layout, matrix.columns[:recorded])) or Span()
-            self._recent[key] = start.extended(matrix)
-            self._bytes += self._recent[key].nbytes
-        self._recent.move_to_end(key)
-        while self._bytes > _REMEMBERED_BYTES and len(self._recent) > 1:
-            self._bytes -= self._recent.popitem(last=False)[1].nbytes
-        return self._recent[key]
+            span = start.extended(matrix)
+            self._added += _weight(span) + span.factor.nbytes * (span.factor is not start.factor)
+        self._recent[key] = span
+        if self._added > _REMEMBERED_BYTES // 16:
+            self._trim()
+        return span
+
+    def _trim(self) -> None:
+        """Forgets the oldest, beyond what fits."""
+        used, kept, counted, self._added = 0, 0, set(), 0
+        for span in reversed(self._recent.values()):
+            used += _weight(span) + span.factor.nbytes * (span.factor not in counted)
+            counted.add(span.factor)
+            kept += not kept or used <= _REMEMBERED_BYTES
+        while len(self._recent) > kept:
+            self._recent.popitem(last=False)
+
+
+def _weight(span: Span) -> int:
+    """In bytes, with its key and without its factor."""
+    return 1000 + 100 * span.size

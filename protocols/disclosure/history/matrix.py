@@ -44,7 +44,8 @@ class SetMatrix:
     def __init__(self, sets: Sets, variable: str, columns: Sequence[SetVersion], *, trait: bool) -> None:
         self._sets, self._variable, self.columns, self._trait = sets, variable, tuple(columns), trait
         self._versions = sorted({version for _, version in columns})
-        self.layout = (trait, variable if self._versions[1:] else "")
+        self.corrected = len(self._versions) > 1
+        self.layout = (trait, variable if self.corrected else "")
         """Matrices with the same layout and columns are equal."""
 
     def restricted(self, places: Integers) -> SetMatrix:
@@ -86,7 +87,7 @@ class SetMatrix:
             used = np.flatnonzero(from_bits(np.bitwise_or.reduce(bits), 64 * bits.shape[1]))
             entries = np.unpackbits(bits.view(np.uint8), axis=1, bitorder="little")
             entries, slots = entries if len(used) == entries.shape[1] else entries.take(used, axis=1), 64 * start + used
-            yield entries, persons[slots] if persons is not None else slots if self._versions[1:] else None
+            yield entries, persons[slots] if persons is not None else slots if self.corrected else None
 
     def _rows_by_person(self, persons: Array) -> Iterator[tuple[Array, Array]]:
         # A person's slots can lie anywhere, so each pass over all slots gathers the next range of people.
@@ -111,7 +112,7 @@ class SetMatrix:
 
     def products(self, first: int = 0) -> Integers:
         """Of every column with each column from `first` on."""
-        if not (self._trait or self._versions[1:]):
+        if not (self._trait or self.corrected):
             numbers = [number for number, _ in self.columns]
             return self._sets.overlaps(numbers, numbers[first:])
         products = np.zeros((len(self.columns), len(self.columns) - first), np.int64)

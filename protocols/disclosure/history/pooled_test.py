@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, entries, places, rou
 from protocols.mpc.comparison import Signs
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
-from protocols.sharing.encoding import Contribution, Encoding, small_counts
+from protocols.sharing.encoding import Contribution, Encoding, flags, small_counts
 
 _LABEL = "verdict: history"
 _PRODUCTS = Encoding(COUNT_BITS, spare_bits=bordering.FIELD.bits - Encoding(COUNT_BITS).pooled_bits)
@@ -67,6 +68,10 @@ class PooledTest(Part):
         self._matrix_of = matrix_of
 
     # At a site
+
+    @site_step
+    def corrections(self, site: Site, keys: Sequence[Any]) -> Shares:
+        return {"corrected": flags([self._matrix_of(MatrixKey(*each)).corrected for each in keys])}
 
     @site_step
     def matrices(self, site: Site, keys: Sequence[Any]) -> Shares:
@@ -104,6 +109,28 @@ class PooledTest(Part):
         if not outlines:
             return {}
         party.progress("Comparing with earlier results")
+        standing_for = await self._standing_for(party, outlines)
+        passed = await self._passing(party, [each for each in outlines if standing_for[each.key] == each.key], views)
+        return {key: passed[tested] for key, tested in standing_for.items() if tested in passed}
+
+    async def _standing_for(self, party: Party, outlines: Sequence[MatrixOutline]) -> dict[MatrixKey, MatrixKey]:
+        """For each matrix, the first that is equal to it and has the same limits, as a model's covariates often do."""
+        alike: dict[Hashable, list[MatrixKey]] = defaultdict(list)
+        for each in outlines:
+            bounds = standard.pooled_limit(party.policy, each.key), standard.guards_sites(party.policy, each.key)
+            alike[each.sets or each.key, each.unchecked, bounds].append(each.key)
+        found, groups = {each.key: each.key for each in outlines}, [each for each in alike.values() if each[1:]]
+        if keys := list(itertools.chain.from_iterable(groups)):
+            corrected = set(
+                itertools.compress(keys, await (await party.sum(self.corrections, keys=keys)).any("corrected"))
+            )
+            for equal in ([key for key in group if key not in corrected] for group in groups):
+                found |= {key: equal[0] for key in equal}
+        return found
+
+    async def _passing(
+        self, party: Party, outlines: Sequence[MatrixOutline], views: Sequence[View]
+    ) -> dict[MatrixKey, list[int]]:
         engine, pooled = party.engine, await party.sum(self.matrices, keys=[each.key for each in outlines])
         problems = _problems(party, pooled, outlines, views)
         corners = {name: (each, size) for each in problems for name, size in each.corners().items()}

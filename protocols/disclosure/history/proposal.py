@@ -24,12 +24,13 @@ class ProposedSets:
         self._draws: dict[str, set[str]] = defaultdict(set)
         self._sets_for = functools.cache(self._sets_of)
         self._read = functools.cache(self._selector.read)
+        # A model makes a claim for each variable over each of its groups.
+        self._examine, self._pieces = functools.cache(self._examination), functools.cache(selection.pieces_of)
         self.hidden: dict[str, list[int]] = defaultdict(list)
         self.forms: dict[tuple[str, Kind], dict[str, int]] = defaultdict(dict)
         self.intricate = False
         """Whether the sets may not capture what the conditions give away, so that only approval makes it exact."""
         self.compound = False
-        self._last_judged: Group | None = None
         for claim in claims:
             self._add(claim)
             self._add_pieces(claim)
@@ -39,7 +40,7 @@ class ProposedSets:
 
     def selectors(self, key: MatrixKey) -> frozenset[str]:
         """The variables whose values chose the matrix's new sets."""
-        return frozenset().union(*(selection.selectors_in(self.selections[at]) for at in self.columns[key]))
+        return selection.selectors_in_any(self.selections[at] for at in self.columns[key])
 
     def _position(self, people: Selection) -> int:
         return self._positions.setdefault(people, len(self._positions))
@@ -75,10 +76,7 @@ class ProposedSets:
         if claim.hidden:
             return
         self.intricate |= claim.intricate
-        if group is not self._last_judged:  # a model makes a run of claims on each group
-            self.intricate |= selection.is_intricate(group)
-            self.compound |= bool(selection.compounded(self._read(group)))
-            self._last_judged = group
+        self._examine(group)
         for variable in sorted(claim.measured if claim.partial else valued | group.selectors):
             self._draws[variable].add(claim.draw)
             present, everyone = self._sets_for(people, variable)
@@ -88,9 +86,13 @@ class ProposedSets:
             if kind == "sums" and self._catalogue.has(old := MatrixKey(variable, "format 1")):
                 self._enter(old, [self._position(people)])
 
+    def _examination(self, group: Group) -> None:
+        self.intricate |= selection.is_intricate(group)
+        self.compound |= bool(selection.compounded(self._read(group)))
+
     def _add_pieces(self, claim: Claim) -> None:
         try:
-            pieces = [] if claim.hidden else selection.pieces_of(claim.group)
+            pieces = [] if claim.hidden else self._pieces(claim.group)
         except TooIntricate:
             self.intricate, pieces = True, []
         for group in pieces:

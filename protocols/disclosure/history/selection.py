@@ -102,6 +102,10 @@ def selectors_in(selection: Selection) -> frozenset[str]:
     return frozenset().union(*(leaf.split.variables for leaf in _leaves(selection) if isinstance(leaf, Level)))
 
 
+def selectors_in_any(selections: Iterable[Selection]) -> frozenset[str]:
+    return frozenset().union(*map(selectors_in, frozenset().union(*map(_conjuncts, selections))))
+
+
 def without_needs(selection: Selection) -> Selection:
     return Junction(True, frozenset(each for each in _conjuncts(selection) if not isinstance(each, Present)))
 
@@ -277,8 +281,9 @@ def sets_for(selection: Selection, variable: str) -> list[Selection]:
         return own == {variable} or (isinstance(each, Level) and each.split.fixed and variable in own)
 
     conjuncts = _conjuncts(selection)
-    rest = Junction(True, conjuncts - {each for each in conjuncts if is_free(each)})
-    if not any(variable in variables_in(each) for each in rest.operands):
+    involved = [each for each in conjuncts if variable in variables_in(each)]
+    rest = Junction(True, conjuncts.difference(filter(is_free, involved)))
+    if rest.operands.isdisjoint(involved):
         return [all_of(rest)]
 
     free: set[Selection] = set()
@@ -345,11 +350,15 @@ class Evaluator:
     def __init__(self, people: People) -> None:
         self._people = people
         self._extremes = functools.cache(self._extremes_of)
+        self._seen: set[Selection] = set()
+        self._always_true: set[Selection] = set()
 
     def simplified(self, selection: Selection) -> Selection:
         """Without what is true of every row here, so that equal sets are found once."""
         operands = _conjuncts(selection)
-        return Junction(True, frozenset(each for each in operands if not self._is_always_true(each)))
+        self._always_true.update(filter(self._is_always_true, operands - self._seen))
+        self._seen |= operands
+        return Junction(True, operands - self._always_true)
 
     def _is_always_true(self, selection: Selection) -> bool:
         return isinstance(selection, Present) and selection.present and self._people.gaps(selection.variable) is None

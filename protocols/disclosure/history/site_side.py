@@ -41,6 +41,8 @@ class MatrixOutline(NamedTuple):
     selectors: Sequence[str]
     recorded: int = 0
     """How many of its columns are old."""
+    sets: bytes = b""
+    """A digest of which sets they are, if that makes matrices equal unless values were corrected."""
 
 
 def _wording(people: Selection) -> bytes:
@@ -106,7 +108,11 @@ class SiteSide:
         absent = (at for at, each in enumerate(old[:unchecked]) if self._blind_spots.lacks_a_site(each.record))
         unchecked = next(absent, unchecked)
         selectors = sorted(self.proposal.selectors(key) - {key.variable})
-        return MatrixOutline(key, len(old) + len(self.proposal.columns[key]), unchecked, selectors, len(old))
+        new = self.proposal.columns[key]
+        # A trait has other rows than a measurement, and linked records have the columns of a second matrix too.
+        plain = not (self._site.people.several_rows or key.kind == "linked")
+        sets = hashlib.sha256(self._catalogue.digests[key] + wire.pack(new)).digest()[:16] * plain
+        return MatrixOutline(key, len(old) + len(new), unchecked, selectors, len(old), sets)
 
     def is_whole(self, key: MatrixKey) -> bool:
         """Whether all sites with rows in it are present. If not, sets that add up here may not do so there."""

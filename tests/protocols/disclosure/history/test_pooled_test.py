@@ -1,4 +1,4 @@
-"""What the parties keep between jobs saves work, and can change no verdict."""
+"""What the parties keep between jobs, and share between variables, saves work and changes no verdict."""
 
 import pytest
 
@@ -76,3 +76,27 @@ def test_a_party_that_alters_its_share_is_caught(members, party):
     with pytest.raises(smpc.Aborted):
         mean(members, where="serial > 87")
     assert "dependent sets" not in dict(members.openings)
+
+
+class TestEqualMatrices:
+    """In this model, x and y have the same sets."""
+
+    def fit(self, members, where=None):
+        return members.run("glm", formula=f"x ~ y + {BANDS}", where=where)
+
+    def test_they_share_one_test_and_each_records_its_sets(self, tmp_path):
+        members = MemoryConsortium(cohort.deal(tmp_path, people(120), VARIABLES))
+        exact(self.fit(members))
+        noisy(self.fit(members, "serial > 1"))
+        (kept,) = members.caches["party-1"].values()
+        assert {key.variable for key, *_ in kept} & {"x", "y"} == {"x"}
+        noisy(mean(members, "y", "serial > 62"))
+
+    @pytest.mark.parametrize("change", [0, 1])
+    def test_a_corrected_variable_has_a_test_of_its_own(self, tmp_path, change):
+        members = MemoryConsortium(cohort.deal(tmp_path, people(120), VARIABLES, id="person"))
+        exact(self.fit(members))
+        corrected = people(120).assign(y=lambda rows: rows.y + change * (rows.serial == 100))
+        cohort.deal(tmp_path, corrected, VARIABLES, id="person")
+        members.restart(*members.sites)
+        (noisy if change else exact)(self.fit(members, "serial > 10"))
