@@ -169,7 +169,7 @@ class History(Part):
             # Noise hides a typical member of a group, and not a stranger whom a compound condition adds to it.
             party.outcome = "suppressed" if findings.compound else "approximate"
         entering = self._entering(outlines, failed | blind, affected) - known
-        await party.sum(
+        reserved = await party.sum(
             self.reserve,
             entering=sorted(entering),
             redundant=[(key, redundant[key]) for key in sorted(entering) if redundant.get(key)],
@@ -177,6 +177,7 @@ class History(Part):
             affected=affected,
             assurances=[(note.name, note.assurances) for note in notes if note.assurances],
         )
+        party.discard(reserved)  # it shares nothing, so its flag of overflow is not worth two hops
         return findings, _approximation(affected, findings.noise_scale, len(findings.chosen))
 
     def _repeated(self, party: Party, findings: _Findings) -> Approximation:

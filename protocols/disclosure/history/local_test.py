@@ -45,7 +45,8 @@ class _Factor:
         own = self if rank == self.rank else copy.copy(self)
         if own is not self or rank == len(self.products):
             room = (0, rank // 8 + 16)
-            own.products, own.whitening = (np.pad(each[:rank, :rank], room) for each in (self.products, self.whitening))
+            own.products = np.pad(self.products[:rank, :rank], room)
+            own.whitening = np.pad(self.whitening[:rank, :rank], room)
         own.products[rank, : rank + 1] = own.products[: rank + 1, rank] = overlaps
         own.whitening[rank, : rank + 1], own.rank = whitening, rank + 1
         return own

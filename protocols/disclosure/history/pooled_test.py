@@ -125,7 +125,7 @@ class PooledTest(Part):
                 itertools.compress(keys, await (await party.sum(self.corrections, keys=keys)).any("corrected"))
             )
             for equal in ([key for key in group if key not in corrected] for group in groups):
-                found |= {key: equal[0] for key in equal}
+                found |= dict.fromkeys(equal, equal[0])
         return found
 
     async def _passing(

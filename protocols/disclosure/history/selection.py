@@ -282,7 +282,7 @@ def sets_for(selection: Selection, variable: str) -> list[Selection]:
 
     conjuncts = _conjuncts(selection)
     involved = [each for each in conjuncts if variable in variables_in(each)]
-    rest = Junction(True, conjuncts.difference(filter(is_free, involved)))
+    rest = Junction(True, conjuncts - {each for each in involved if is_free(each)})
     if rest.operands.isdisjoint(involved):
         return [all_of(rest)]
 
