@@ -7,6 +7,7 @@ import smpc
 from benchmarks.catalogue import POLICY
 from parties import founding
 from parties.files import read_definition
+from parties.site.daemon.process_limits import allow_many_files
 from smpc._local import LocalConsortium
 from smpc._local_founding import found
 from smpc.demo_data import LIFE_TABLE
@@ -20,6 +21,7 @@ DELAY = 0.05
 @contextlib.contextmanager
 def networked(study):
     """`sites` carries the links between sites and parties, and `others` those of the parties and the analyst."""
+    allow_many_files()  # the proxies have two for each link
     folder = found(study.files, study.codebook, POLICY, life_table=study.codebook.with_name(LIFE_TABLE))
     manifest = read_definition(folder / founding.MANIFEST_NAME).manifest
     with Proxy() as sites, Proxy() as others:

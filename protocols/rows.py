@@ -14,7 +14,7 @@ from protocols.arrays import Array, Bits, Bools, Floats
 MISSING_CODE = -1
 BLOCK_ROWS = 1 << 16
 _ROWS_AHEAD = 1 << 10
-_SPARE_VALUES = 1 << 23
+_VALUES_ALWAYS_KEPT = 1 << 25
 _Value = TypeVar("_Value")
 _Piece = TypeVar("_Piece")
 
@@ -124,7 +124,7 @@ class Block:
 class Pieces(Generic[_Piece]):
     """Some of a site's rows, for many passes. Each block is first prepared into the piece that the passes work on.
 
-    A piece of `width` numbers a row is kept if the rows are in memory, and it takes about as much room as they do.
+    A piece of `width` numbers a row is kept if the rows are in memory, and it is small or not far above their size.
     Otherwise each pass prepares it again, where the rows lie. So no function that is given here may hold rows.
     """
 
@@ -138,7 +138,7 @@ class Pieces(Generic[_Piece]):
     ) -> None:
         self._rows, self._among, self._prepare, self._size = rows, among, prepare, size
         self._kept: list[_Piece] | None = None
-        room = 2 * len(rows.columns) * rows.size + _SPARE_VALUES
+        room = max(2 * len(rows.columns) * rows.size, _VALUES_ALWAYS_KEPT)
         if width is not None and rows.in_memory and width * np.count_nonzero(among) <= room:
             self._kept = list(rows.map(prepare, among, size))
 

@@ -7,8 +7,9 @@ mean product of a person's Pearson residuals, over their mean square.
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from protocols.job.analysis import Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
 from protocols.models.clusters.estimation import ClusterEstimates, ClusterModel, ClusterSums
-from protocols.models.clusters.rows import Clusters, Grouping
+from protocols.models.clusters.rows import ClusterRows, Clusters, Grouping
 from protocols.models.curvature import open_floats
 from protocols.models.effects.request import EffectsRequest
+from protocols.models.families import Family
 from protocols.models.glm.final_round import FinalRound
 from protocols.models.glm.request import Specification
 from protocols.models.glm.scoring import GlmObjective
@@ -41,6 +43,43 @@ class _Parts(NamedTuple):
     """The inverse of a person's correlation matrix is (I − shrinkage · 11′) / (1 − α)."""
     scores: Floats
     """Each person's."""
+
+
+class _Equations(NamedTuple):
+    """A site's side. It holds no rows."""
+
+    family: Family
+    unit: float
+    exchangeable: bool
+
+    def _parts(self, clusters: Clusters, at: Floats) -> tuple[ClusterRows, _Parts]:
+        people = clusters.rows
+        assert isinstance(people, ClusterRows)
+        alpha, working = at[-1], self.family.working(at[:-1] @ people.columns + people.offset, people.response)
+        roots, spans = np.sqrt(working.weight / self.unit), 1 + (people.sizes - 1) * alpha
+        slopes, residuals = people.columns * roots, working.residual / self.unit / roots
+        shrinkage = np.where((spans > 0) & (alpha < 1) & np.isfinite(working.deviance).all(), alpha / spans, math.nan)
+        scores = people.sums(slopes * (residuals - people.to_rows(shrinkage * people.sums(residuals)))) / (1 - alpha)
+        return people, _Parts(slopes, residuals, shrinkage, scores)
+
+    def sums(self, clusters: Clusters, at: Floats) -> ClusterSums:
+        (people, (slopes, residuals, shrinkage, scores)), copies = self._parts(clusters, at), clusters.copies
+        totals, squares = people.sums(slopes), people.sums(residuals**2)
+        information = slopes * people.noise @ slopes.T - totals * (shrinkage * copies) @ totals.T
+        products = (people.sums(residuals) ** 2 - squares) * (people.sizes > 1) * self.exchangeable
+        pairs = people.sizes * (people.sizes - 1) * self.exchangeable
+        return ClusterSums(
+            np.zeros(()),
+            np.append(scores @ copies, 0),
+            np.pad(information / (1 - at[-1]), (0, 1)),
+            np.array([squares, people.sizes, products, pairs]) @ copies,
+            people.spreads(list(slopes**2), [squares, abs(products)]),
+        )
+
+    def middle(self, clusters: Clusters, at: Floats) -> tuple[Floats, Floats]:
+        """The products of people's scores, and the spreads of their squares."""
+        people, (*_, scores) = self._parts(clusters, at)
+        return scores * clusters.copies @ scores.T, people.spreads([], list(scores**2))
 
 
 class EstimatingEquations(ClusterModel):
@@ -68,38 +107,16 @@ class EstimatingEquations(ClusterModel):
     def prepare(self, site: Site, basis: Sequence[Any], unit: float) -> Shares:
         """Variances are in this `unit`."""
         self.read(basis)
-        self._unit = unit
+        self._equations = _Equations(self.family, unit, self._exchangeable)
         return {}
 
-    def _parts(self, people: Clusters, at: Floats) -> _Parts:
-        alpha, working = at[-1], self.family.working(at[:-1] @ people.columns + people.offset, people.response)
-        roots, spans = np.sqrt(working.weight / self._unit), 1 + (people.sizes - 1) * alpha
-        slopes, residuals = people.columns * roots, working.residual / self._unit / roots
-        shrinkage = np.where((spans > 0) & (alpha < 1) & np.isfinite(working.deviance).all(), alpha / spans, math.nan)
-        scores = people.sums(slopes * (residuals - people.to_rows(shrinkage * people.sums(residuals)))) / (1 - alpha)
-        return _Parts(slopes, residuals, shrinkage, scores)
-
-    def sums(self, clusters: Clusters, point: Point) -> ClusterSums:
-        (slopes, residuals, shrinkage, scores), copies = self._parts(clusters, point.at), clusters.copies
-        totals, squares = clusters.sums(slopes), clusters.sums(residuals**2)
-        information = slopes * clusters.to_rows(copies) @ slopes.T - totals * (shrinkage * copies) @ totals.T
-        products = (clusters.sums(residuals) ** 2 - squares) * (clusters.sizes > 1) * self._exchangeable
-        pairs = clusters.sizes * (clusters.sizes - 1) * self._exchangeable
-        return ClusterSums(
-            np.zeros(()),
-            np.append(scores @ copies, 0),
-            np.pad(information / (1 - point.at[-1]), (0, 1)),
-            np.array([squares, clusters.sizes, products, pairs]) @ copies,
-            clusters.spreads(list(slopes**2), [squares, abs(products)]),
-        )
+    def summing(self, point: Point) -> Callable[[Clusters], ClusterSums]:
+        return functools.partial(self._equations.sums, at=point.at)
 
     @site_step
     def add_up_middle(self, site: Site, at: Floats) -> Shares:
-        products, spreads = np.zeros((len(at) - 1,) * 2), np.zeros((2, len(at) - 1))
-        for people in self.clusters:
-            scores = self._parts(people, at).scores
-            products += scores * people.copies @ scores.T
-            spreads += people.spreads([], list(scores**2))
+        zeros = np.zeros((len(at) - 1,) * 2), np.zeros((2, len(at) - 1))
+        products, spreads = self.clusters.total(functools.partial(self._equations.middle, at=at), zeros)
         declared = self._concentration.declare(spreads[0], np.inf, lambda: spreads[1], not_one(site.policy))
         return declared | {"products": reals(upper(products))}
 

@@ -10,14 +10,15 @@ Everything is scaled to be near one: a linear model's response by its spread, an
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from protocols.analyses.mixed.formula import MixedFormula
-from protocols.analyses.mixed.laplace import Laplace
+from protocols.analyses.mixed.likelihood import OBSERVED, SCORING, SURVEY, MixedLikelihood
 from protocols.analyses.mixed.restricted import penalty
 from protocols.arrays import Floats, Integers
 from protocols.errors import DataError, FitError, InvalidRequest
@@ -30,7 +31,6 @@ from protocols.models.clusters.estimation import ClusterEstimates, ClusterModel,
 from protocols.models.clusters.rows import Clusters
 from protocols.models.curvature import Curvature, open_floats
 from protocols.models.effects.request import EffectsRequest
-from protocols.models.families import Binomial, Gaussian
 from protocols.models.glm.request import Specification
 from protocols.models.glm.starts import starting_points
 from protocols.models.model import Admitted
@@ -41,9 +41,6 @@ from protocols.sharing.moments import symmetric
 
 RANDOM_EFFECTS = 6
 SLOPES = "score of the variances"
-SCORING, _SURVEY, OBSERVED = range(3)
-"""The numbers of points: a round of the fit, the residuals' squares alone, and the observed information."""
-_DIFFERENCE = 1e-5
 _ZERO = 1e-4  # as in lme4's isSingular()
 _ROUNDING = 1e-10
 
@@ -89,29 +86,11 @@ class MixedModel(ClusterModel):
             )
         self._places = [names.index(name) for name in self._terms]
         self._blocks = np.repeat(np.arange(len(columns)), list(map(len, columns)))
-        self._free = np.equal.outer(self._blocks, self._blocks)
-        self._entries = np.nonzero(np.tril(self._free))
-        self._further_size = len(self._entries[0]) + self._linear
-
-    def _split(self, at: Floats) -> tuple[Floats, Floats, float]:
-        """β, Λ and σ²."""
-        size, factor = len(at) - self._further_size, np.zeros(self._free.shape)
-        factor[self._entries] = at[size : len(at) - self._linear]
-        return at[:size], factor, float(np.exp(2 * at[-1])) if self._linear else 1.0
-
-    def _directions(self, factor: Floats) -> Floats:
-        """How D moves with each further parameter. σ moves by scaling everything, and moving D back."""
-        rows, columns = self._entries
-        halves = np.eye(len(factor))[rows][:, :, None] * factor.T[columns][:, None, :]
-        halves = np.concatenate([halves, -(factor @ factor.T)[None]]) if self._linear else halves
-        return np.asarray(halves + halves.swapaxes(1, 2))
+        self._likelihood = MixedLikelihood(self.family, np.equal.outer(self._blocks, self._blocks), reml=self._reml)
+        self._further_size = self._likelihood.further_size
 
     def nothing(self, point: Point) -> ClusterSums:
-        size, effects = len(point.at), len(self._terms)
-        fixed, pairs = size - self._further_size, effects * (effects + 1) // 2
-        further = np.zeros(pairs + self._reml * (1 + pairs) * fixed**2)
-        spreads = np.zeros((2, 1 + effects + fixed * (not self._linear)))
-        return ClusterSums(np.zeros(()), np.zeros(size), np.zeros((size, size)), further, spreads)
+        return self._likelihood.nothing(point)
 
     # At a site
 
@@ -119,83 +98,27 @@ class MixedModel(ClusterModel):
     def prepare(self, site: Site, basis: Sequence[Any], reach: Floats, mixing: Floats) -> Shares:
         """`mixing` makes the columns of Z from the model's own."""
         self._lay_out()
-        self._reach, columns = reach, [self.model.columns[at] for at in self._places]
-        self.read(basis, columns)
-        for each in self.clusters:
-            each.random_columns = mixing @ each.random_columns
-        self._modes = {each: np.zeros((len(mixing), len(each.starts))) for each in self.clusters}
-        self._constants = {each: self._constant(each) for each in self.clusters}
-        return {"findings": flags([math.isnan(sum(self._constants.values())), self._identifies()])}
-
-    def _constant(self, clusters: Clusters) -> float:
-        """What turns the deviance into minus twice the log likelihood. NaN, unless counts are whole."""
-        if self._linear or (isinstance(self.family, Binomial) and self.family.binary):
-            return 0.0
-        response, weights, eta = clusters.response, clusters.prior_weights, np.zeros(len(clusters.response))
-        parts = self.family.likelihood_part(eta, response, weights, None)
-        if isinstance(self.family, Binomial):
-            whole = abs(response * weights - np.round(response * weights)) + abs(weights - np.round(weights)) < 1e-7
-            parts = np.where(whole, parts - weights * self.family.working(eta, response).deviance, math.nan)
-        return float(clusters.sums(parts * clusters.row_copies) @ clusters.copies)
-
-    def _identifies(self) -> bool:
-        """Whether this site's design alone tells all the variances apart, and from that of the rows."""
-        factor, size = np.eye(len(self._terms)), len(self._entries[0])
-        directions, total = (
-            np.concatenate([self._directions(factor)[:size], 0 * factor[None]]),
-            np.zeros((size + 1,) * 2),
+        self._reach, self._reading = reach, (basis, [self.model.columns[at] for at in self._places], mixing)
+        self.read(*self._reading)
+        likelihood, size = self._likelihood, len(self._likelihood.entries[0]) + 1
+        constant, information = self.clusters.total(
+            lambda each: (likelihood.constant(each), likelihood.design_information(each, len(reach))),
+            (0.0, np.zeros((size, size))),
         )
-        for each in self.clusters:
-            point = Laplace(each, Gaussian(False), np.zeros(len(each.columns)), factor, 1.0, self._modes[each])
-            total += point.information().along(directions, float(each.copies @ each.sizes))
-        roots = np.sqrt(np.diag(total))
-        return bool((roots > 0).all() and np.linalg.eigvalsh(total / np.outer(roots, roots))[0] > 1e-9)
+        # Whether this site's design alone tells all the variances apart, and from that of the rows.
+        self.constant, roots = float(constant), np.sqrt(np.diag(information))
+        identifies = (roots > 0).all() and np.linalg.eigvalsh(information / np.outer(roots, roots))[0] > 1e-9
+        return {"findings": flags([math.isnan(self.constant), bool(identifies)])}
 
     @site_step
     def rescale(self, site: Site, unit: float) -> Shares:
-        self._unit = unit
-        for each in self.clusters:
-            each.response, each.offset = (each.response - each.offset) / unit, 0 * each.offset
+        self._likelihood.unit = unit
+        del self.clusters
+        self.read(*self._reading, unit)
         return {}
 
-    def _scores(self, clusters: Clusters, at: Floats) -> tuple[Laplace, Floats, Floats]:
-        """With the slope in D."""
-        coefficients, factor, variance = self._split(at)
-        found = Laplace(clusters, self.family, coefficients, factor, variance, self._modes[clusters])
-        own, slope = found.scores()
-        score = np.append(own, np.tensordot(self._directions(factor), slope))
-        score[-1] += (found.misfit - clusters.count) * self._linear
-        return found, score, slope
-
-    def sums(self, clusters: Clusters, point: Point) -> ClusterSums:
-        (found, score, slope), (coefficients, factor, variance) = (
-            self._scores(clusters, point.at),
-            self._split(point.at),
-        )
-        if math.isfinite(found.deviance) and not self._linear:
-            self._modes[clusters] = found.modes
-        size, expected, information = len(coefficients), found.information(), self.nothing(point).information
-        if point.number == OBSERVED:
-            widths = _DIFFERENCE / self.reach(point)
-            for at, width in enumerate(widths):
-                information[at] = (score - self._scores(clusters, point.at + width * np.eye(len(score))[at])[1]) / width
-            information = (information + information.T) / 2
-        else:
-            information[:size, :size] = expected.coefficients
-            information[size:, size:] = expected.along(
-                self._directions(factor), clusters.count if self._linear else None
-            )
-        deviance = found.deviance + self._constants[clusters]
-        if self._linear and point.number != _SURVEY:
-            deviance += clusters.count * np.log(2 * math.pi * variance * self._unit**2)
-        pairs = np.triu_indices(len(factor))
-        further = [slope[pairs], *[expected.coefficients.ravel(), expected.falls[pairs].ravel()] * self._reml]
-        spreads = self._spreads(clusters, found)
-        return ClusterSums(np.asarray(deviance), score, information, np.concatenate(further), spreads)
-
-    def _spreads(self, clusters: Clusters, found: Laplace) -> Floats:
-        parts = [] if self._linear else list(clusters.columns**2 * found.weights)
-        return clusters.spreads([found.residuals**2 / clusters.row_copies, *parts], list(found.pulls**2))
+    def summing(self, point: Point) -> Callable[[Clusters], ClusterSums]:
+        return functools.partial(self._likelihood.sums, point=point, reach=self.reach(point))
 
     # At the parties
 
@@ -210,16 +133,16 @@ class MixedModel(ClusterModel):
         (_, score, information, _, _), deviance = self.nothing(point), 0.0
         if point.number != SCORING:
             return score, deviance, information
-        (coefficients, factor, _), pairs = self._split(point.at), math.comb(len(self._terms) + 1, 2)
+        (coefficients, factor, _), pairs = self._likelihood.split(point.at), math.comb(len(self._terms) + 1, 2)
         size, slope = len(coefficients), symmetric(await open_floats(party, SLOPES, pooled["further"][:pairs]))
         if self._reml:
             matrices = pooled["further"][pairs:].reshape(1 + pairs, size, size)
             deviance, falls = await penalty(party, matrices[0], matrices[1:], self._reach)
             slope += symmetric(falls) / 2
-            score[size:] = np.tensordot(self._directions(factor), symmetric(falls) / 2)
+            score[size:] = np.tensordot(self._likelihood.directions(factor), symmetric(falls) / 2)
             score[-1] += size
-        values, vectors = np.linalg.eigh(slope * self._free)
-        (rows, columns), own = self._entries, slice(size, len(score) - self._linear)
+        values, vectors = np.linalg.eigh(slope * self._likelihood.free)
+        (rows, columns), own = self._likelihood.entries, slice(size, len(score) - self._linear)
         information[own, own] = (
             2 * (vectors * abs(values) @ vectors.T)[np.ix_(rows, rows)] * np.equal.outer(columns, columns)
         )
@@ -270,10 +193,10 @@ class MixedModel(ClusterModel):
         """A guess, and a point to fall back on."""
         starts = starting_points(self.family, [basis])
         starts = await party.agree(starts, 1e-6 * (1 + (abs(starts) * self._reach).max()) / self._reach)
-        (rows, columns), spread = self._entries, 0.7 if self.grouping.by_person else 0.2
+        (rows, columns), spread = self._likelihood.entries, 0.7 if self.grouping.by_person else 0.2
         further = (rows == columns) * np.where(np.array(self._places)[rows] == 0, spread, spread / 2)
         if self._linear:
-            survey = await self._evaluate(party, basis, _SURVEY, np.pad(starts[0], (0, self._further_size)))
+            survey = await self._evaluate(party, basis, SURVEY, np.pad(starts[0], (0, self._further_size)))
             self.take_unit(party, survey.deviance / admitted.n, starts[0])
             starts, further = starts / self._unit, np.append(further, -spread * spread)
         return np.hstack([starts, [further, further]])
@@ -295,7 +218,7 @@ class MixedModel(ClusterModel):
         return found.secret
 
     async def _variances(self, party: Party, basis: Basis, at: Floats, deviance: float) -> Variances:
-        coefficients, factor, variance = self._split(at)
+        coefficients, factor, variance = self._likelihood.split(at)
         small = abs(factor) < _ZERO * math.sqrt(variance)
         singular = bool(small.diagonal().any())
         factor = self._mixed.T @ np.where(

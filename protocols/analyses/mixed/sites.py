@@ -18,9 +18,10 @@ from typing import Any
 import numpy as np
 
 from protocols.analyses.mixed import blur
-from protocols.analyses.mixed.estimation import OBSERVED, SCORING, MixedModel, Variances
+from protocols.analyses.mixed.estimation import MixedModel, Variances
 from protocols.analyses.mixed.formula import MixedFormula
 from protocols.analyses.mixed.laplace import Laplace
+from protocols.analyses.mixed.likelihood import OBSERVED, SCORING
 from protocols.analyses.mixed.restricted import log_determinant
 from protocols.arrays import Floats, Integers
 from protocols.disclosure.concentration import not_one
@@ -93,13 +94,11 @@ class SiteInterceptModel(MixedModel):
             (len(variances), *self.nothing(Point(0, np.pad(at, (0, self._further_size)), True)).spreads.shape)
         )
         scales = np.ldexp(1.0, -np.append(exponents, 0))
-        for each in self.clusters:  # one, unless the site has nobody
+        for each in self.clusters.larger:  # one, unless the site has nobody
             for row, variance in enumerate(variances):
-                found = Laplace(each, self.family, at, np.sqrt([[variance]]), 1.0, self._modes[each])
+                found = Laplace(each, self.family, at, np.sqrt([[variance]]), 1.0)
                 (score, slope), expected = found.scores(), found.information()
-                self._modes[each] = (
-                    found.modes / math.sqrt(_RATIO) if math.isfinite(found.deviance) else 0 * found.modes
-                )
+                each.modes = found.modes / math.sqrt(_RATIO) if math.isfinite(found.deviance) else 0 * found.modes
                 whole = np.block([[expected.coefficients, score[:, None]], [score, found.misfit]])
                 pulls = np.append(expected.crossed, found.pulls)
                 falls = np.outer(pulls, pulls)
@@ -108,7 +107,7 @@ class SiteInterceptModel(MixedModel):
                 values, vectors = np.linalg.eigh(np.nan_to_num(matrices[row, 0, :-1, :-1]))
                 further[row, :-1] = vectors * np.sqrt(abs(values)) @ vectors.T @ draws[:-1]
                 further[row, -1] = variance * expected.with_scale.item() * (1 + math.sqrt(2) * draws[-1])
-                spreads[row] = self._spreads(each, found)
+                spreads[row] = found.spreads()
         largest = 1 if self._linear else 1 / len(site.terms.sites)
         wild = not ((abs(matrices) < 2.0**_HIGH).all() and matrices[:, 0, :-1, :-1].trace(0, 1, 2).max() < largest)
         sums, (totals, squares) = (

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,6 @@ from protocols.disclosure.groups import group_sizes, unsafe
 from protocols.disclosure.history.check import History
 from protocols.disclosure.history.claims import Claim
 from protocols.errors import FitError, InvalidRequest, Refused, SmpcError
-from protocols.formula.terms import Column
 from protocols.job.analysis import Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Group
@@ -30,7 +29,7 @@ from protocols.job.site import Site
 from protocols.models import openings
 from protocols.models.basis import Basis, choose_bases, likely_cause
 from protocols.models.clusters.guard import VERDICT, ClusterGuard
-from protocols.models.clusters.rows import Clusters, Grouping, read_clusters
+from protocols.models.clusters.rows import Clusters, Grouping, SiteClusters
 from protocols.models.curvature import Curvature, Matrix
 from protocols.models.effects.estimands import Estimands
 from protocols.models.effects.guard import CovarianceGuard
@@ -58,7 +57,7 @@ class ClusterSums(NamedTuple):
     further: Floats
     """For `complete`."""
     spreads: Floats
-    """From `Clusters.spreads`."""
+    """From `ClusterRows.spreads`."""
 
 
 class ClusterEstimates(NamedTuple):
@@ -78,8 +77,10 @@ class ClusterModel(Objective):
     tolerance, longest_movement = 1e-6, 3.0
     other_causes = ""
     """Of a fit that fails, besides a term that separates the outcomes."""
-    clusters: list[Clusters]
+    clusters: SiteClusters
     """At a site."""
+    constant = 0.0
+    """At a site: the part of its deviance that no parameter changes."""
 
     def __init__(
         self, plan: Plan, request: EffectsRequest, model: Specification, grouping: Grouping, *, robust: bool
@@ -105,8 +106,8 @@ class ClusterModel(Objective):
         self._history = History(plan, self.claims, adds_noise=True)
 
     @abstractmethod
-    def sums(self, clusters: Clusters, point: Point) -> ClusterSums:
-        """At a site. They are not finite if the point is out of range."""
+    def summing(self, point: Point) -> Callable[[Clusters], ClusterSums]:
+        """At a site: a function that holds no rows. The sums are not finite if the point is out of range."""
 
     @abstractmethod
     def nothing(self, point: Point) -> ClusterSums:
@@ -135,15 +136,15 @@ class ClusterModel(Objective):
 
     # At a site
 
-    def read(self, basis: Sequence[Any], random: Sequence[Column] = ()) -> None:
-        predictor = Predictor(self.model, *basis)
-        self.clusters = read_clusters(self.model, self.grouping, predictor, random, self._cluster_guard.kept_rows)
+    def read(self, basis: Sequence[Any], *random: Any) -> None:
+        """`random` are the last arguments of `SiteClusters`."""
+        guard, predictor = self._cluster_guard, Predictor(self.model, *basis)
+        self.clusters = SiteClusters(self.model, self.grouping, guard.census, predictor, guard.kept_rows, *random)
 
     def tally(self, points: Sequence[Point]) -> list[Tally]:
         (point,) = points
-        sums = self.nothing(point)
-        for clusters in self.clusters:
-            sums = ClusterSums(*map(np.add, sums, self.sums(clusters, point)))
+        sums = ClusterSums(*self.clusters.total(self.summing(point), self.nothing(point)))
+        sums = sums._replace(deviance=sums.deviance + self.constant)
         wild = not all((abs(each) < math.ldexp(1, REALS.integer_bits - 1)).all() for each in sums)
         sums = self.nothing(point) if wild else sums
         self._further, (totals, squares) = sums.further, sums.spreads
@@ -157,10 +158,14 @@ class ClusterModel(Objective):
     @site_step
     def count_overlaps(self, site: Site, size: int) -> Shares:
         """The clusters in which two columns both vary. Only there is their product no sum within rows."""
-        total = np.zeros((size, size))
-        for each in self.clusters:
-            varying = each.sums(np.abs(each.columns - each.to_rows(each.columns[:, each.starts]))) > 0
-            total += varying * (1.0 if self.grouping.by_person else each.sizes) @ varying.T
+        by_person = self.grouping.by_person
+
+        def overlaps(each: Clusters) -> list[Floats]:
+            high, low = each.add_up(lambda rows: [rows.peaks(rows.columns), rows.peaks(-rows.columns)], 2, np.maximum)
+            varying = high > -low
+            return [varying * (1.0 if by_person else each.sizes) @ varying.T]
+
+        (total,) = self.clusters.total(overlaps, [np.zeros((size, size))])
         return {"sizes": group_sizes(site.policy, upper(total).astype(np.int64))}
 
     # At the parties

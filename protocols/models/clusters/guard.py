@@ -27,7 +27,8 @@ from protocols.formula.factors import Split
 from protocols.job.analysis import Part, Shares, site_step
 from protocols.job.party import Party
 from protocols.job.site import Site
-from protocols.models.clusters.rows import Grouping, persons_of
+from protocols.models.clusters.census import Census, take_census
+from protocols.models.clusters.rows import Grouping
 from protocols.models.model import Model
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.shared import concatenate
@@ -53,24 +54,26 @@ class ClusterGuard(Part):
         self.without_consent: Callable[[Party], Awaitable[None]] | None = None
         """If the model can be fitted with no round opened, and its answer blurred: the guard on that."""
         self.blurred = False
+        self._census: Census | None = None
 
-    def _clusters(self) -> tuple[Integers, Integers, Integers]:
-        """Each cluster's key, rows and people."""
-        members = self._model.members
-        found = [[self._grouping.keys(block), persons_of(block)] for block in members.rows.blocks(members.mask)]
-        keys, persons = np.hstack([np.zeros((2, 0)), *found])
-        keys, places, rows = np.unique(keys, return_inverse=True, return_counts=True)
-        if self._grouping.by_person or members.rows.persons is None:
-            return keys, rows, np.ones_like(rows) if self._grouping.by_person else rows
-        return keys, rows, np.bincount(np.unique(persons.astype(np.int64) * len(keys) + places) % max(len(keys), 1))
+    def census(self) -> Census:
+        """At a site."""
+        if self._census is None:
+            self._census = take_census(self._model.members, self._grouping)
+        return self._census
 
     @site_step
     def count(self, site: Site) -> Shares:
-        (keys, rows, people), factor, cap = self._clusters(), self._grouping.factor, _cap(site.policy)
+        (keys, rows, people), factor, cap = self.census(), self._grouping.factor, _cap(site.policy)
         levels = len(factor.levels) if isinstance(factor, Split) and not self._grouping.nested else 0
         return {
             "by size": counts(np.minimum(np.bincount(rows % _BINS, people, _BINS), cap)),
-            "totals": counts([min(people[rows > 1].sum(), cap), min(len(keys), CLUSTERS)]),
+            "totals": counts(
+                [
+                    min(people[rows > 1].sum(), cap),
+                    min(people.sum() if self._grouping.by_person else len(keys), CLUSTERS),
+                ]
+            ),
             "levels": counts(np.append(np.isin(np.arange(levels), keys), 0)),
             "alone": flags(not self._grouping.by_person and len(keys) == 1 and _withholds_consent(site)),
         }
@@ -78,11 +81,11 @@ class ClusterGuard(Part):
     @site_step
     def consent(self, site: Site) -> Shares:
         withheld = _withholds_consent(site)
-        return {"obstacles": flags([withheld, not withheld and (self._clusters()[2] < site.policy.min_count).any()])}
+        return {"obstacles": flags([withheld, not withheld and (self.census().people < site.policy.min_count).any()])}
 
     @site_step
     def shorten(self, site: Site, safe: Bools) -> Shares:
-        sizes = np.arange(self._clusters()[1].max(initial=0) + 1)
+        sizes = np.arange(self.census().rows.max(initial=0) + 1)
         self.kept_rows = np.maximum.accumulate(sizes * safe[sizes % _BINS])
         return {}
 

@@ -1,19 +1,26 @@
-"""A site's rows in order of their clusters. They stay in memory for the fit, which passes over them many times."""
+"""A site's rows in their clusters, a block at a time.
+
+A block holds all the rows of its people. So where the clusters are people, each block is fitted by itself, wherever it
+lies. The rows of a larger cluster may be in any block. The site then keeps a few numbers for each cluster, and passes
+over the blocks for each sum that it needs. A model is written once, against `Clusters.add_up`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from protocols.arrays import Array, Floats, Integers
-from protocols.formula.factors import Factor, Split
+from protocols.formula.factors import Factor, Quantity, Split
 from protocols.formula.terms import Column
 from protocols.models.design import EvaluatedBlock, MatrixLayout
 from protocols.models.glm.predictor import Predictor
 from protocols.models.model import Model
-from protocols.rows import Block
+from protocols.rows import Block, Pieces
 
 _BLOCK_ROWS = 1 << 15
 
@@ -41,26 +48,40 @@ def persons_of(block: Block) -> Array:
     return block.positions if block.persons is None else block.persons
 
 
-class Clusters:
-    """Some whole clusters. The last axis of an array is the rows, or the clusters."""
+class ClusterRows:
+    """A block of rows, in order of their clusters. The last axis of an array is the rows, or those clusters."""
 
-    def __init__(self, table: Floats, fixed: int, by_person: bool) -> None:
-        keys, persons, noise, self.response, self.offset, weights = table[:6]
+    def __init__(self, table: Floats, fixed: int, all_keys: Floats | None) -> None:
+        """`all_keys` are those of the site's clusters, unless these are people."""
+        keys, persons, self.noise, self.response, self.offset, weights = table[:6]
         self.columns, self.random_columns = table[6 : 6 + fixed], table[6 + fixed :]
         self.starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        self.sizes = np.diff(self.starts, append=len(keys))
+        self.sizes, by_person = np.diff(self.starts, append=len(keys)), all_keys is None
+        self.present = slice(None) if all_keys is None else np.searchsorted(all_keys, keys[self.starts])
+        """Where these clusters are among the `Clusters`."""
         self._persons = None if by_person else np.unique(persons, return_inverse=True)[1]
         # Noise makes copies of people: of a whole cluster, or of some rows within one.
-        self.copies = noise[self.starts] if by_person else np.ones(len(self.starts))
-        self.row_copies = np.ones(len(keys)) if by_person else noise
+        self.cluster_copies: Floats | float = self.noise if by_person else 1.0
+        self.row_copies: Floats | float = 1.0 if by_person else self.noise
         self.prior_weights, self.weights = weights, weights * self.row_copies
-        self.count = float(noise.sum())
+        self._last: tuple[object, Any] = None, None
 
     def sums(self, values: Floats) -> Floats:
         return np.add.reduceat(values, self.starts, axis=-1)
 
+    def peaks(self, values: Floats) -> Floats:
+        return np.maximum.reduceat(values, self.starts, axis=-1)
+
     def to_rows(self, values: Floats) -> Floats:
-        return np.repeat(values, self.sizes, axis=-1)
+        """From a value for each of the `Clusters`."""
+        return np.repeat(values[..., self.present], self.sizes, axis=-1)
+
+    def once(self, function: Callable[[ClusterRows], Sequence[Floats]]) -> Sequence[Floats]:
+        """Its result for these rows, which is remembered until another function comes."""
+        if self._last[0] is not function:
+            self._last = function, function(self)
+        found: Sequence[Floats] = self._last[1]
+        return found
 
     def spreads(self, of_rows: Sequence[Floats], of_clusters: Sequence[Floats]) -> Floats:
         """For the guards: sums, and sums of the squares of each person's part. A larger cluster is nobody's part."""
@@ -72,38 +93,125 @@ class Clusters:
         return np.array([parts.sum(axis=1), np.einsum("ij,ij->i", parts, parts)])
 
 
-def read_clusters(
-    model: Model, grouping: Grouping, predictor: Predictor, random: Sequence[Column], kept_rows: Integers | None
-) -> list[Clusters]:
-    """People come a block at a time. The rows of other clusters may lie anywhere, and are sorted."""
-    layout = MatrixLayout(random, dense=True)
+class Clusters:
+    """Some whole clusters: the people of one block, or all of a site's larger ones."""
 
-    def tables() -> Iterator[Floats]:
-        for block in model.members.rows.blocks(model.members.mask, _BLOCK_ROWS):
-            reading, ones = EvaluatedBlock(block), np.ones(block.size)
-            noise = model.noise(block) if model.noise else ones
-            if model.noise and kept_rows is not None:
-                # Under the weights of the model's moments, the rows that are cut would be the difference.
-                noise = model.noise.noise.weights("clusters", block, model.noise.portions(reading))
-            table = np.vstack(
-                [
-                    grouping.keys(block),
-                    persons_of(block),
-                    noise,
-                    reading.values(model.response),
-                    reading.values(model.total_offset) if model.total_offset else 0 * ones,
-                    reading.values(model.weights) if model.weights else ones,
-                    predictor.matrix(reading).written_out(),
-                    layout.matrix(reading).dense,
-                ]
-            )
-            if kept_rows is not None:
-                _, starts, sizes = np.unique(table[0], return_index=True, return_counts=True)
-                table = table.compress(np.arange(block.size) < np.repeat(starts + kept_rows[sizes], sizes), axis=1)
-            yield table
+    def __init__(self, rows: ClusterRows | Pieces[ClusterRows], sizes: Integers) -> None:
+        self.rows, self.sizes = rows, sizes
+        self.copies = rows.noise[rows.starts] if isinstance(rows, ClusterRows) else np.ones(len(sizes))
+        self.modes: Floats | None = None
+        """A model's guess at each cluster's random effects, for as long as the clusters are kept."""
 
-    found = [table for table in tables() if table.size]
-    if found and not grouping.by_person:
-        whole = np.hstack(found)
-        found = [whole.take(np.argsort(whole[0], kind="stable"), axis=1)]
-    return [Clusters(table, predictor.size, grouping.by_person) for table in found]
+    @functools.cached_property
+    def count(self) -> float:
+        """Of the rows, with their copies."""
+        return float(self.add_up(lambda rows: [rows.noise.sum()], 0)[0])
+
+    @functools.cached_property
+    def extents(self) -> Floats:
+        """The largest size of each random column in each cluster."""
+        return self.add_up(lambda rows: [rows.peaks(abs(rows.random_columns))], 1, np.maximum)[0]
+
+    def add_up(
+        self, function: Callable[[ClusterRows], Sequence[Floats]], by_cluster: int, combine: np.ufunc = np.add
+    ) -> Sequence[Floats]:
+        """Combines a function's results over the blocks. The first so many have an entry for each cluster."""
+        if isinstance(self.rows, ClusterRows):
+            return function(self.rows)
+        size, empty = len(self.sizes), 0.0 if combine is np.add else -np.inf
+
+        def tabulate(blocks: Iterable[ClusterRows]) -> list[Floats]:
+            tables: list[Floats] = []
+            for rows in blocks:
+                for at, each in enumerate(function(rows)):
+                    if at == len(tables):
+                        tables.append(np.full((*each.shape[:-1], size) if at < by_cluster else each.shape, empty))
+                    place: Any = (..., rows.present) if at < by_cluster else ...
+                    tables[at][place] = combine(tables[at][place], each)
+            return tables
+
+        return functools.reduce(
+            lambda one, other: list(map(combine, one, other)), filter(None, self.rows.scan(tabulate))
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _TableReader:
+    """Gives the table of `ClusterRows`. It holds no rows."""
+
+    grouping: Grouping
+    predictor: Predictor
+    response: Quantity
+    weights: Quantity | None
+    random: MatrixLayout
+    mixing: Floats
+    unit: float | None
+    kept_rows: Integers | None
+
+    def __call__(self, block: Block) -> Floats:
+        reading, ones, predictor, kept_rows = EvaluatedBlock(block), np.ones(block.size), self.predictor, self.kept_rows
+        noise = predictor.noise(block) if predictor.noise else ones
+        if predictor.noise and kept_rows is not None:
+            # Under the weights of the model's moments, the rows that are cut would be the difference.
+            noise = predictor.noise.noise.weights("clusters", block, predictor.noise.portions(reading))
+        response, offset = (
+            reading.values(self.response),
+            reading.values(predictor.offset) if predictor.offset else 0 * ones,
+        )
+        table = np.vstack(
+            [
+                self.grouping.keys(block),
+                persons_of(block),
+                noise,
+                *((response, offset) if self.unit is None else ((response - offset) / self.unit, 0 * ones)),
+                reading.values(self.weights) if self.weights else ones,
+                predictor.matrix(reading).written_out(),
+                self.mixing @ self.random.matrix(reading).dense,
+            ]
+        )
+        if kept_rows is not None:
+            _, starts, sizes = np.unique(table[0], return_index=True, return_counts=True)
+            table = table.compress(np.arange(block.size) < np.repeat(starts + kept_rows[sizes], sizes), axis=1)
+        return table.take(np.argsort(table[0], kind="stable"), axis=1) if self.grouping.factor else table
+
+
+class SiteClusters:
+    """All of a site's clusters."""
+
+    def __init__(
+        self,
+        model: Model,
+        grouping: Grouping,
+        census: Callable[[], tuple[Floats, Integers, Integers]],
+        predictor: Predictor,
+        kept_rows: Integers | None,
+        random: Sequence[Column] = (),
+        mixing: Floats | None = None,
+        unit: float | None = None,
+    ) -> None:
+        """`mixing` makes the columns of Z from the `random` ones. A `unit` divides the response less its offset."""
+        layout, mixing = MatrixLayout(random, dense=True), np.eye(len(random)) if mixing is None else mixing
+        read = _TableReader(grouping, predictor, model.response, model.weights, layout, mixing, unit, kept_rows)
+        fixed, width = predictor.size, predictor.size + len(random) + 10
+
+        def people(block: Block) -> Clusters | None:
+            table = read(block)
+            return Clusters(rows := ClusterRows(table, fixed, None), rows.sizes) if table.size else None
+
+        self._people = Pieces(*model.members, people, _BLOCK_ROWS, width) if grouping.by_person else None
+        self.larger: list[Clusters] = []
+        """One, unless the clusters are people or the site has nobody."""
+        if not grouping.by_person and model.members.mask.any():
+            keys, sizes, _ = census()
+            blocks = Pieces(*model.members, lambda block: ClusterRows(read(block), fixed, keys), _BLOCK_ROWS, width)
+            self.larger.append(Clusters(blocks, sizes))
+
+    def total(self, function: Callable[[Clusters], Sequence[Any]], zeros: Sequence[Any]) -> list[Floats]:
+        """The sums of a function's results. As in `Pieces`, it holds no rows."""
+
+        def added(results: Iterable[Sequence[Any]]) -> list[Floats]:
+            return functools.reduce(lambda one, other: list(map(np.add, one, other)), results, list(zeros))
+
+        if self._people is None:
+            return added(map(function, self.larger))
+        return added(self._people.scan(lambda some: added(map(function, filter(None, some)))))

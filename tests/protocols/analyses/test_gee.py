@@ -99,4 +99,5 @@ def test_no_round_of_an_approximate_fit_has_a_rare_size(tmp_path, sizes, expecte
     members = MemoryConsortium(visits.write(tmp_path, people=90, sizes=np.array(sizes + [3] * (90 - len(sizes)))))
     members.run("gee", formula="ill ~ 1", family="binomial", correlation="exchangeable")
     fits = [site.job._analysis._equations for site in members.sites.values()]
-    assert {size for fit in fits for each in fit.clusters for size in each.sizes} == expected
+    people = sum(fit.clusters.total(lambda each: [np.bincount(each.sizes, minlength=6)], [0])[0] for fit in fits)
+    assert set(np.flatnonzero(people)) == expected

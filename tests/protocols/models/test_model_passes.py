@@ -14,7 +14,7 @@ from protocols.models import noise
 from protocols.models.glm import strata
 from protocols.rows import Block, Pieces, Rows
 from tests.conftest import FORGETFUL
-from tests.support import cohort, noisy_answers
+from tests.support import cohort, noisy_answers, visits
 from tests.support.memory import MemoryConsortium
 from tests.support.oracle import assert_matches
 
@@ -45,6 +45,13 @@ SURVIVAL = {
 SPELLS = {
     "curve": ("kaplan_meier", {"formula": f"{LATE} ~ sex", "times": [3, 5]}),
     "clustered": ("cox", {"formula": f"{LATE} ~ age + dose + strata(site)", "robust": True}),
+}
+CLUSTERS = {
+    "people": ("mixed", {"formula": "level ~ years + arm + (years | id)"}),
+    "people, counts": ("mixed", {"formula": "count ~ years + (1 | id)", "family": "poisson"}),
+    "wards": ("mixed", {"formula": "ill ~ years + (1 | ward)", "family": "binomial", "vcov": True}),
+    "sites": ("mixed", {"formula": "level ~ years + age + (1 | site)"}),
+    "gee": ("gee", {"formula": "ill ~ years + arm", "family": "binomial", "correlation": "exchangeable"}),
 }
 
 
@@ -125,6 +132,12 @@ def test_a_persons_spells_stay_together(tmp_path, followed, monkeypatch, name):
     variables = variables | {"person": {"type": "identifier"}, "dose": cohort.number()}
     study = cohort.deal(tmp_path, pd.concat(spells), variables, id="person", several_rows=True)
     assert_same_elsewhere(MemoryConsortium(study, FORGETFUL), monkeypatch, *SPELLS[name])
+
+
+@pytest.mark.parametrize("name", CLUSTERS)
+def test_clusters_may_reach_across_blocks(tmp_path, monkeypatch, name):
+    members = MemoryConsortium(visits.write(tmp_path, people=360), FORGETFUL | {"share_site_estimates": True})
+    assert_same_elsewhere(members, monkeypatch, *CLUSTERS[name])
 
 
 def test_the_rows_at_the_median_are_counted_block_by_block():

@@ -44,6 +44,8 @@ ANALYSES = {
     "parametric_survival": {"formula": f"{DEATH} ~ a + arm"},
     "glm_ordinal": {"analysis": "glm", "formula": "cause ~ a + arm", "family": "ordinal"},
     "glm_multinomial": {"analysis": "glm", "formula": "cause ~ a + arm", "family": "multinomial"},
+    "gee": {"formula": "y ~ a + arm", "family": "binomial"},
+    "mixed": {"formula": "d ~ a + arm + (1 | site:age)"},
 }
 FIT = {"analysis": "glm", "formula": f"y ~ {' + '.join(NAMES)}", "family": "binomial"}
 CAPPED = (
