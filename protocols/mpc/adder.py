@@ -55,17 +55,18 @@ async def carry_out(gates: Gates[_Bits], generate: _Bits, propagate: _Bits) -> _
     return generate[0]
 
 
-async def two_addends(gates: Gates[_Bits], addends: Sequence[_Bits]) -> Sequence[_Bits]:
-    """At most two numbers with the same sum modulo 2**width as these, which have one width."""
+async def two_addends(gates: Gates[_Bits], addends: Sequence[_Bits], *, cyclic: bool = False) -> Sequence[_Bits]:
+    """At most two numbers with the same sum as these, modulo 2**width, or if `cyclic` modulo 2**width − 1."""
     width = len(addends[0])
     while count := len(addends) // 3:
         thirds = [gates.concatenate(addends[at * count : (at + 1) * count]) for at in range(3)]
         sums, carries = await gates.full_add(*thirds)
         starts, nothing = range(0, count * width, width), gates.zeros_like(carries[:1])
+        lowest = [carries[start + width - 1 : start + width] if cyclic else nothing for start in starts]
         addends = [
             *addends[3 * count :],
             *(sums[start : start + width] for start in starts),
-            *(gates.concatenate([nothing, carries[start : start + width - 1]]) for start in starts),
+            *(gates.concatenate([low, carries[at : at + width - 1]]) for low, at in zip(lowest, starts, strict=True)),
         ]
     return addends
 

@@ -11,14 +11,14 @@ narrow field. The holders of each key share the windows of their integer with no
 and each window adds up, the sum is right. The engine checks both along with the adder's first products, as products
 that must be zero. They involve only what the dealer knows, so a failure tells it nothing.
 
-`Signs` takes narrow values and opens their signs.
+`Signs` does the same for narrow values, under a uniform mask.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -29,8 +29,6 @@ from protocols.mpc.prss import Holders
 from protocols.mpc.shared import Product, Shared, concatenate, stack
 from protocols.sharing.field import NARROW, STATISTICAL_BITS, Field, Shape
 
-_SHIFTS = np.arange(NARROW.bits)[:, None]
-_PLACES = NARROW.bits + 1
 _BITS_AT_ONCE = 1 << 21
 _WINDOW_BITS = NARROW.bits - 1  # with its carries
 
@@ -109,45 +107,37 @@ async def _top_bit(engine: Engine, values: Shared, width: int, flips: Mapping[Ho
 
     above_zero = (len(masks.holder_sets) << width + STATISTICAL_BITS) + (1 << width)
     masked = values + Shared(field, field.combine(masks.shares(field, known, -1), above_zero))
-    parts = {holders: cut(holders, each) for holders, each in known.items() if holders != last}
-    opened, (addends, zeros) = await engine.together(
-        lambda: engine.reveal("masked", masked), lambda: _dealt_sums(engine, windows, parts, values.size)
-    )
-    own = (
-        windows.bits(cut(last, field.combine([(1, field.array(opened)), (1, known[last])]))) if last in known else None
-    )
-    addends.append(engine.known_to(last, NARROW, own, (width, values.size)))
-    if len(addends := await two_addends(gates := _NumberGates(engine, zeros), addends)) == 1:
-        return addends[0][-1]
-    propagate, generate = await gates.half_add(*addends)
-    # The top place turns the carry y into p + (1 − 2p)y, which is p ⊕ y.
-    top = propagate[-1:]
-    return await carry_out(gates, concatenate([generate[:-1], top]), concatenate([propagate[:-1], 1 - 2 * top]))
+    parts = {holders: NARROW.array(cut(holders, each)) for holders, each in known.items() if holders != last}
+
+    def last_addend(opened: Array) -> Integers:
+        return windows.bits(cut(last, field.combine([(1, field.array(opened)), (1, known[last])])))
+
+    propagate, generate = await _unmask(engine, masked, windows, parts, last_addend)
+    return await _flipped_carry(engine, generate[:-1], propagate[:-1], propagate[-1:])
 
 
 class _Windows:
-    """Cuts numbers of `width` bits so that a window's sum over so many `terms` fits the narrow field."""
+    """Cuts numbers of `width` bits so that a window's sum over so many `terms` fits the narrow field.
 
-    def __init__(self, width: int, terms: int) -> None:
-        self.width, self._carry_bits = width, (terms - 1).bit_length()
-        self._length = length = _WINDOW_BITS - self._carry_bits
+    With no terms, there is one window, and its sum is taken modulo that field's prime.
+    """
+
+    def __init__(self, width: int, terms: int | None) -> None:
+        self.width, self.cyclic, self._carry_bits = width, not terms, (terms - 1).bit_length() if terms else 0
+        self._length = length = _WINDOW_BITS - self._carry_bits if terms else width
         self.lengths = np.diff([*range(0, width, length), width])
         count, places = len(self.lengths), np.arange(width)
         self._owners, self._shifts = places // length, (places % length)[:, None]
+        of_bits = (self._owners == np.arange(count)[:, None]) << self._shifts.T
         carries = np.diag(1 << self.lengths) - np.eye(count, k=-1, dtype=np.int64)
-        self.weights = np.hstack(
-            [
-                (self._owners == np.arange(count)[:, None]) << self._shifts.T,
-                np.kron(carries, 1 << np.arange(self._carry_bits)),
-            ]
-        )
+        self.weights = np.hstack([of_bits, np.kron(carries, 1 << np.arange(self._carry_bits))])
         """Turns what `bits_and_carries` gives back into the sums of the windows."""
 
     def of(self, field: Field, elements: Array) -> Integers:
         """Row i holds window i of each element."""
         shifted = [field.to_bytes(field.shifted(elements, start)) for start in range(0, self.width, self._length)]
         words = np.frombuffer(b"".join(shifted), "<u4").reshape(len(shifted), len(elements), field.width // 4)
-        return words[..., 0] & (1 << self.lengths[:, None]) - 1
+        return np.asarray(words[..., 0] & (1 << self.lengths[:, None]) - 1)
 
     def bits(self, windows: Integers) -> Integers:
         return windows[self._owners] >> self._shifts & 1
@@ -164,22 +154,46 @@ class _Windows:
 _windows = functools.lru_cache(maxsize=256)(_Windows)
 
 
+async def _unmask(
+    engine: Engine,
+    masked: Shared,
+    windows: _Windows,
+    parts: Mapping[Holders, Array],
+    last_addend: Callable[[Array], Integers],
+) -> tuple[Shared, Shared]:
+    """Opens values less their mask, and adds that again. Gives where the sum propagates a carry, and generates one.
+
+    `parts` has the windows of the dealers' keys. The last key's holders get their bits from `last_addend(opened)`.
+    """
+    opened, (addends, zeros) = await engine.together(
+        lambda: engine.reveal("masked", masked), lambda: _dealt_sums(engine, windows, parts, masked.size)
+    )
+    last, gates = engine.masks.holder_sets[-1], _NumberGates(engine, zeros)
+    own = last_addend(opened) if engine.position in last else None
+    addends.append(engine.known_to(last, NARROW, own, (windows.width, masked.size)))
+    first, *second = await two_addends(gates, addends, cyclic=windows.cyclic)
+    return await gates.half_add(first, second[0] if second else first * 0)
+
+
 async def _dealt_sums(
-    engine: Engine, windows: _Windows, parts: Mapping[Holders, Integers], size: int
+    engine: Engine, windows: _Windows, parts: Mapping[Holders, Array], size: int
 ) -> tuple[list[Shared], list[Product]]:
     """The bits of each dealer's sum, and products that are all zero only if those are right. One hop."""
-    own = [each for holders, each in parts.items() if holders[0] == engine.position]
-    to_deal = windows.bits_and_carries(np.sum(own, axis=0)) if own else None
-    sums, zeros = [], []
-    for dealer, dealt in enumerate(
-        await engine.deal(NARROW, to_deal, (windows.weights.shape[1], size), engine.threshold)
-    ):
+    own = [(1, each) for holders, each in parts.items() if holders[0] == engine.position]
+    to_deal = windows.bits_and_carries(NARROW.integers(NARROW.combine(own))) if own else None
+    sums, zeros, shape = [], [], (windows.weights.shape[1], size)
+    for dealer, dealt in enumerate(await engine.deal(NARROW, to_deal, shape, engine.threshold)):
         bits, carries = dealt[: windows.width], dealt[windows.width :]
-        terms = {holders: NARROW.array(each) for holders, each in parts.items() if holders[0] == dealer}
+        terms = {holders: each for holders, each in parts.items() if holders[0] == dealer}
         excess = NARROW.combine([(1, (windows.weights @ dealt)._shares), *engine.masks.shares(NARROW, terms, -1)])
         sums.append(bits)
         zeros += [bits * (bits - 1), carries * (carries - 1), Shared(NARROW, excess).as_product()]
     return sums, zeros
+
+
+async def _flipped_carry(engine: Engine, generate: Shared, propagate: Shared, flip: Shared) -> Shared:
+    """The carry y out of these places, XOR a row of bits f: one more place turns y into f + (1 − 2f)y."""
+    return await carry_out(_NumberGates(engine), concatenate([generate, flip]), concatenate([propagate, 1 - 2 * flip]))
 
 
 def _known_bits(engine: Engine, size: int) -> dict[Holders, Array]:
@@ -204,63 +218,36 @@ async def xor_of_known_bits(engine: Engine, field: Field, own: Mapping[Holders, 
 
 
 class Signs:
-    """Opens the signs of narrow values strictly between ±2**30, and nothing else (Nishide and Ohta, 2007).
+    """Of narrow values strictly between ±2**30 (Nishide and Ohta, 2007).
 
-    The modulus is odd, so x is negative exactly when 2x is odd. With c = 2x + r opened under a uniform mask whose bits
-    are shared, that parity is c₀ ⊕ r₀ ⊕ (c < r).
+    The modulus p is odd, so x is negative exactly when 2x is odd. That is opened under a uniform mask, and the adder's
+    carries wrap round, since 2**31 is 1. It leaves two addends a and b, of which not both can be p. So 2x is a + b,
+    less p exactly when a + b + 1 carries out, and its parity is a₀ ⊕ b₀ ⊕ that carry.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._at_once = _BITS_AT_ONCE // (NARROW.bits * len(engine.masks.holder_sets))
-        self._stock = Shared.public(NARROW, np.zeros((_PLACES + _PLACES // 2, 0), np.int64))
-        """A column for each mask: its bits, the lowest once more, and then the product of each pair of those."""
-
-    async def prepare(self, count: int) -> None:
-        """Stocks masks for this many values, so that several calls of `negative` share these hops: five, for t = 1."""
-        engine = self._engine
-        while (lacking := min(count, self._at_once) - self._stock.shape[1]) > 0:
-            (bits,) = await random_bits(engine, (NARROW.bits, lacking), NARROW)
-            places = concatenate([bits, bits[:1]])
-            masks = concatenate([places, await engine.multiply(places[::2], places[1::2])])
-            # All ones is the modulus itself, which would make a mask of zero twice as likely as any other.
-            (all_ones,) = await engine.are_zero("masked", bits.sum(0) - NARROW.bits)
-            self._stock = concatenate([self._stock, masks[:, ~all_ones]], axis=1)
 
     async def negative(self, label: str, values: Shared) -> Bools:
-        """Six or seven hops, once prepared."""
+        """Opens the signs, and nothing else."""
         return np.asarray(await self._engine.reveal(label, await self.secretly_negative(values)) == 1)
 
     async def secretly_negative(self, values: Shared) -> Shared:
-        """Shares of 1 or 0."""
-        flat, step = values.reshape(values.size), self._at_once
+        """Shares of 1 or 0. Seven hops with three parties."""
+        flat, step = values.reshape(values.size), _BITS_AT_ONCE // (NARROW.bits * len(self._engine.masks.holder_sets))
         pieces = [await self._odd(flat[start : start + step] * 2) for start in range(0, flat.size, step)]
         return concatenate(pieces or [flat]).reshape(*values.shape)
 
     async def _odd(self, values: Shared) -> Shared:
-        await self.prepare(values.size)
-        engine, mask, self._stock = self._engine, self._stock[:, : values.size], self._stock[:, values.size :]
-        opened = await engine.reveal("masked", values + (1 << _SHIFTS.ravel()) @ mask[: NARROW.bits])
-        flipped = await carry_out(_NumberGates(engine), *_paired_carries(opened, mask[:_PLACES], mask[_PLACES:]))
-        low = opened & 1
-        return flipped * (1 - 2 * low) + low
+        engine, masks, windows = self._engine, self._engine.masks, _windows(NARROW.bits, None)
+        known = {holders: NARROW.random((1, values.size), draw) for holders, draw in masks.streams().items()}
+        masked = values + Shared(NARROW, NARROW.combine(masks.shares(NARROW, known, -1))[0])
+        last = masks.holder_sets[-1]
+        parts = {holders: each for holders, each in known.items() if holders != last}
 
+        def last_addend(opened: Array) -> Integers:
+            return windows.bits(NARROW.integers(NARROW.combine([(1, NARROW.array(opened)), (1, known[last])])))
 
-def _paired_carries(public: Array, shared_bits: Shared, shared_pairs: Shared) -> tuple[Shared, Shared]:
-    """Whether each two places of r + ~c generate a carry, and whether they pass one on. c < r when one comes out.
-
-    A place generates a·r and propagates b·r + a, for public a and b, so two places need only their bits' product.
-    The extra place on top turns the carry y into r₀ + (1 − 2r₀)y, which is r₀ ⊕ y.
-    """
-    bits, pairs, ones = (
-        NARROW.integers(shared_bits._shares),
-        NARROW.integers(shared_pairs._shares),
-        np.ones_like(public),
-    )
-    a = np.vstack([~public >> _SHIFTS & 1, ones])
-    b = np.vstack([1 - 2 * a[:-1], -2 * ones])
-    low, high = slice(0, None, 2), slice(1, None, 2)
-    passed_bit = b[high] * pairs + a[high] * bits[low]
-    generate = a[high] * bits[high] + a[low] * passed_bit
-    propagate = b[low] * passed_bit + a[low] * (b[high] * bits[high] + a[high])
-    return Shared(NARROW, NARROW.array(generate)), Shared(NARROW, NARROW.array(propagate))
+        propagate, generate = await _unmask(engine, masked, windows, parts, last_addend)
+        with_one = concatenate([generate[:1] + propagate[:1], generate[1:]])
+        return await _flipped_carry(engine, with_one, propagate, propagate[:1])

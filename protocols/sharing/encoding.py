@@ -72,7 +72,7 @@ class _SumsOfFloats(Contribution):
     _parts: Floats
 
     @functools.cached_property
-    def integers(self) -> Array:  # type: ignore[override]
+    def integers(self) -> Array:
         integers = np.asarray(to_fixed(self._parts, self.encoding.fraction_bits).sum(axis=0), object)
         integers.flags.writeable = False  # a change would not reach `elements`
         return integers

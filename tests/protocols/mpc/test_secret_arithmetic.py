@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.mpc.comparison import is_negative
+from protocols.mpc.comparison import Signs, is_negative
 from protocols.sharing.field import NARROW, field_with
 from tests.support.memory import Wire, compute
 
@@ -48,6 +49,25 @@ def test_sign_at_the_ends_of_the_range(committee, bits, field, data):
         return await mpc.reveal("test", await is_negative(mpc, shared, bits, field))
 
     assert compute(function, (WIDE, np.array(values, object)), **committee).tolist() == [value < 0 for value in values]
+
+
+@pytest.mark.parametrize(("parties", "threshold"), [(3, 1), (4, 1), (5, 2), (7, 3)])
+@pytest.mark.parametrize("mask", [None, 0, NARROW.modulus - 1, 2**30])
+def test_signs_of_narrow_values_also_under_extreme_masks(parties, threshold, mask):
+    values = np.append([0, 1, -1, 2**30 - 1, 1 - 2**30], np.random.default_rng(0).integers(1 - 2**30, 2**30, 200))
+
+    async def function(mpc, shared):
+        return await Signs(mpc).negative("test", shared)
+
+    real = type(NARROW).random
+
+    def drawn(field, shape, *draw):
+        return (
+            field.array(np.full(shape, mask)) if mask is not None and shape == (1, 205) else real(field, shape, *draw)
+        )
+
+    with mock.patch.object(type(NARROW), "random", drawn):
+        assert (compute(function, (NARROW, values), parties=parties, threshold=threshold) == (values < 0)).all()
 
 
 @pytest.mark.parametrize("size", [0, 4000])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from protocols.errors import Aborted, ProtocolError, from_problem
-from protocols.mpc.comparison import _windows, is_negative
+from protocols.mpc.comparison import Signs, _windows, is_negative
 from protocols.mpc.lanes import lane
 from protocols.mpc.membership import Run as Among
 from protocols.mpc.membership import within
@@ -55,6 +55,10 @@ async def wide_comparison(engine, narrow, wide):
     return await opened(engine, await is_negative(engine, wide, 3, WIDE))
 
 
+async def narrow_signs(engine, narrow, wide):
+    return (await Signs(engine).negative("verdict", narrow)).tolist()
+
+
 async def shuffle(engine, narrow, wide):
     return sorted(await opened(engine, await Shuffle(engine, len(wide)).apply(wide)))
 
@@ -79,6 +83,7 @@ EXPECTED = {
     membership: [True, False, False, True],
     comparison: [0, 0, 1, 0],
     wide_comparison: [0, 0, 1, 0],
+    narrow_signs: [False, False, True, False],
     shuffle: [-5, 0, 1, 3],
     conversion: VALUES.tolist(),
 }
