@@ -22,7 +22,8 @@ DELAY = 0.05
 def networked(study):
     """`sites` carries the links between sites and parties, and `others` those of the parties and the analyst."""
     allow_many_files()  # the proxies have two for each link
-    folder = found(study.files, study.codebook, POLICY, life_table=study.codebook.with_name(LIFE_TABLE))
+    table = study.codebook.with_name(LIFE_TABLE)
+    folder = found(study.files, study.codebook, POLICY, life_table=table if table.exists() else None)
     manifest = read_definition(folder / founding.MANIFEST_NAME).manifest
     with Proxy() as sites, Proxy() as others:
         for names, proxy in ((manifest.site_names, sites), (manifest.party_names, others)):
