@@ -28,7 +28,7 @@ from protocols.mpc.fixed import MASK_ROOM
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.sharing.field import field_with
 
-_STEPS = 1000
+_STEPS, _STRIDE = 1000, 40
 _CELLS, _FEWEST_BINS, _MOST_BINS = 1 << 17, 101, 1001
 _MOST_SLOTS = 20_000
 _WEIGHT_BITS = 14
@@ -118,9 +118,17 @@ class Concordance(Part):
 
 async def _rounded_share(party: Party, twice_concordant: Shared, pairs: Shared, bits: int) -> Shared:
     """In whole steps, and then whether there are no pairs. A secret truncation would round at random."""
-    margins = concatenate([twice_concordant * _STEPS - pairs * (2 * np.arange(_STEPS) + 1), pairs - 1])
-    below = await is_negative(party.engine, margins, bits)
-    return concatenate([_STEPS - below[None, :-1].sum(1), below[-1:]])
+
+    def margins(steps: Integers) -> Shared:
+        return twice_concordant * _STEPS - pairs * (2 * steps + 1)
+
+    # First whole strides, and then the steps within one.
+    ends = np.arange(_STRIDE, _STEPS, _STRIDE)
+    short = await is_negative(party.engine, margins(ends - 1), bits, pairs.field)
+    passed = (len(ends) - short[None].sum(1)) * _STRIDE
+    within = margins(np.arange(_STRIDE)) - await party.engine.multiply(pairs, passed * 2)
+    below = await is_negative(party.engine, concatenate([within, pairs - 1]), bits, pairs.field)
+    return concatenate([passed + _STRIDE - below[None, :-1].sum(1), below[-1:]])
 
 
 def read_concordance(released: Released) -> float | None:

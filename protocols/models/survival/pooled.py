@@ -185,11 +185,13 @@ class PooledRiskSets(PartialLikelihood):
         else:
             self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
             gathered = await self._ties.gather(pooled["risks"])
-        self._surveyed, self._inverted_at, drift = pooled, coefficients, await _least_drift(pooled, drifts)
 
-        # At the start of a plain fit every r is one, so S0 is a count.
-        uneven = self._uneven or party.approximation.estimates
-        span = (-ranges.risk, ranges.high) if uneven or coefficients.any() else (0, ranges.people)
+        # At the start of a plain fit every r is one, so S0 is a count. After that, the ranges too bound the drift.
+        plain, drift = not (self._uneven or party.approximation.estimates), await _least_drift(pooled, drifts)
+        span = (0, ranges.people) if plain and not coefficients.any() else (-ranges.risk, ranges.high)
+        if plain and not self._inverted_at.any():
+            drift = min(drift, 0.693 * ranges.risk)
+        self._surveyed, self._inverted_at = pooled, coefficients
         while (totals := await self._totals(party, gathered, span, drift, full=full)) is None:
             assert self._sizes
             del self._sizes.orders[0]

@@ -1,12 +1,16 @@
 """Predicted curves and concordance against R's survival package, and their guards."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import smpc
+from protocols.analyses.cox.concordance import _rounded_share
+from protocols.sharing.field import field_with
 from tests.conftest import FORGETFUL
 from tests.support import cohort, registry
-from tests.support.memory import MemoryConsortium
+from tests.support.memory import MemoryConsortium, compute
 from tests.support.oracle import ask_r, assert_matches, needs_r
 
 TIMES = [2, 4.5, 8]
@@ -151,3 +155,12 @@ def test_intervals_are_hidden_with_the_covariance(tmp_path):
 def test_mistakes_are_named(study, fields, message):
     with pytest.raises(smpc.InvalidRequest, match=message):
         MemoryConsortium(study).run("cox", **PLAIN | fields)
+
+
+@pytest.mark.parametrize("twice_concordant", [0, 1, 77, 79, 80, 81, 1000, 1918, 1919, 1921, 1998, 1999, 2000])
+def test_the_concordance_is_rounded_to_the_nearest_step(twice_concordant):
+    async def run(engine, sums):
+        share = await _rounded_share(SimpleNamespace(engine=engine), sums[:1], sums[1:], 40)
+        return (await engine.reveal("result", share)).tolist()
+
+    assert compute(run, (field_with(100), [twice_concordant, 1000])) == [(twice_concordant + 1) // 2, 0]

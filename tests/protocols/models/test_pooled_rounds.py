@@ -56,6 +56,12 @@ def test_a_round_that_outgrows_its_ranges_is_asked_for_again(tmp_path, monkeypat
     assert asked == [False] * 3 + [True] * 3
 
 
+def test_a_first_step_that_moves_an_outlier_far_reaches_the_same_fit(tmp_path, monkeypatch):
+    """Only the ranges then bound the drift."""
+    monkeypatch.setattr(pooled, "_DRIFTS", np.array([0.1]))
+    assert_fitted(MemoryConsortium(study := write(tmp_path, 2), FORGETFUL).run("cox", formula=FORMULA), study)
+
+
 def test_quick_rounds_reach_the_same_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(pooled, "_DEAR_PRODUCTS", 0)
     consortium = MemoryConsortium(study := write(tmp_path, 0.5), FORGETFUL)
