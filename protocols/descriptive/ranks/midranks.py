@@ -32,7 +32,6 @@ from protocols.job.party import Party
 from protocols.job.people import Partition
 from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
-from protocols.mpc.conversion import to_wide
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, side_by_side, stack, unflatten
 from protocols.mpc.shuffle import Shuffle
@@ -262,7 +261,7 @@ async def _reduced(engine: Engine, *products: Product) -> list[Shared]:
 async def _sorted_ranks(engine: Engine, keys: Shared, weights: Shared, bits: int) -> Shared:
     """The centred rank of each row, by each set of weights."""
     sorting, keys, ordered = await Sorting.of(engine, keys, bits, weights.reshape(-1, keys.size))
-    equal = await to_wide(engine, await is_negative(engine, keys[1:] - keys[:-1] - 1, bits + 2), keys.field)
+    equal = await is_negative(engine, keys[1:] - keys[:-1] - 1, bits + 2, keys.field)
     # Going up the order gives the weight below each row, and going down the weight above.
     both, equal = stack([ordered, ordered[:, ::-1]]), stack([equal, equal[::-1]])[:, None]
     beyond = both.cumsum(2) - await _sums_within_runs(engine, both, equal)

@@ -33,7 +33,7 @@ from protocols.descriptive.noisy_counts import rows_of_a_person
 from protocols.descriptive.ranks import rule, spacing
 from protocols.descriptive.ranks.scales import scale_of
 from protocols.descriptive.ranks.search import PATH, OrderSearch, comparable_counts
-from protocols.descriptive.ranks.selection import COUNT_BITS, NUMBER, ROWS, SEGMENT, Ranks, negatives
+from protocols.descriptive.ranks.selection import COUNT_BITS, NUMBER, ROWS, SEGMENT, Ranks
 from protocols.descriptive.ranks.sorted_values import RankedVariable
 from protocols.descriptive.variables import read_ranked
 from protocols.disclosure.history.claims import Claim
@@ -235,7 +235,7 @@ class Quantiles(SumSet):
         ranks, highest = ranks + moves[0], (self._rows[wanted[:, 0], wanted[:, 1]] - 1 - apart) * b
         for margins in (moves[1:], 0):
             room = stack([ranks - apart * b, highest - ranks]) - margins
-            beyond = await negatives(party.engine, room, COUNT_BITS + 1 + int(b.max()).bit_length())
+            beyond = await is_negative(party.engine, room, COUNT_BITS + 1 + int(b.max()).bit_length(), room.field)
             excess = await party.engine.multiply(beyond, room)
             ranks = ranks - excess[0] + excess[1]
         return ranks

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protocols.arrays import Array
-from protocols.mpc.comparison import is_negative, random_bits
+from protocols.mpc.comparison import is_negative
 from protocols.mpc.engine import Engine
-from protocols.mpc.search import widen
 from protocols.mpc.shared import Shared, concatenate, flatten, stack, unflatten
-from protocols.sharing.field import NARROW
 
 COUNT_BITS = 30
 NUMBER, SEGMENT, ROWS, END = range(4)
@@ -44,14 +42,6 @@ class Ranks(NamedTuple):
     def shortfall(self, counts: Shared) -> Shared:
         """With a row of counts for each rank: negative where the rank is reached."""
         return self.thresholds[..., None] - counts * self.denominators[..., None]
-
-
-async def negatives(engine: Engine, values: Shared, bits: int) -> Shared:
-    """As `is_negative`, with the answers in the values' own field."""
-    found, masks = await engine.together(
-        lambda: is_negative(engine, values, bits), lambda: random_bits(engine, values.shape, NARROW, values.field)
-    )
-    return await widen(engine, found, values.field, masks)
 
 
 def first_reached(reached: Shared) -> Shared:
@@ -90,7 +80,7 @@ class LookUp:
             width = math.ceil(length / _parts(length, self._levels))
             blocks.append(counts[:, np.minimum(np.arange(0, length, width)[:, None] + np.arange(width), length - 1)])
         short = [ranks.shortfall(each[:, None, :-1, -1]) for each, ranks in zip(blocks, self._ranks, strict=True)]
-        reached = await negatives(engine, flatten(short), max(each.bits for each in self._ranks))
+        reached = await is_negative(engine, flatten(short), max(each.bits for each in self._ranks), short[0].field)
         chosen = list(map(first_reached, unflatten(reached, short)))
         products = [own @ each for own, each in zip(chosen, blocks, strict=True)]
         for at, counts in enumerate(unflatten(await engine.reduce(flatten(products)), products)):
@@ -128,11 +118,12 @@ async def from_list(engine: Engine, ranks: Ranks, values: Shared, bits: int, bel
     """
     size, numbers, rows = values.shape[1], values[..., NUMBER], values[..., ROWS]
     first, second = np.triu_indices(size, 1)
-    in_order = await negatives(engine, numbers[:, first] - numbers[:, second] - 1, bits)
+    in_order = await is_negative(engine, numbers[:, first] - numbers[:, second] - 1, bits, values.field)
     pairs, sides = np.zeros((size, size), np.intp), np.sign(np.subtract.outer(np.arange(size), np.arange(size)))
     pairs[first, second] = pairs[second, first] = np.arange(len(first))
     no_later = in_order[:, pairs] * sides + (sides <= 0) * 1
     up_to = await engine.reduce((no_later * rows[:, None]).sum(2)) + below[:, None]
-    reached = await negatives(engine, ranks.shortfall(concatenate([up_to, up_to - rows], axis=1)), ranks.bits)
+    both = ranks.shortfall(concatenate([up_to, up_to - rows], axis=1))
+    reached = await is_negative(engine, both, ranks.bits, values.field)
     attributes = stack([numbers, values[..., SEGMENT], up_to])
     return await engine.reduce((attributes * (reached[:, :size] - reached[:, size:])).sum(2))

@@ -7,7 +7,9 @@ from scipy.stats import fisher_exact
 
 import smpc
 from protocols.descriptive.ranks.search import PATH
+from tests.conftest import FORGETFUL
 from tests.support import cohort
+from tests.support.cheating import Run
 from tests.support.descriptive import has_no_exact_answer, refusal
 from tests.support.memory import MemoryConsortium
 from tests.support.oracle import ask_r, assert_matches, needs_r
@@ -201,3 +203,12 @@ def test_two_cuts_of_one_variable_cannot_isolate_anyones_other_value(memory):
 def test_bad_requests(consortium, fields, message):
     with pytest.raises(smpc.InvalidRequest, match=message):
         consortium.table_one(**fields)
+
+
+@pytest.mark.parametrize(("numbers", "hops"), [(["age", "bmi"], 30), (["age", "bmi", "crp", "years"], 75)])
+def test_all_variables_share_their_hops(study, numbers, hops):
+    request = {"analysis": "table_one", "variables": [*numbers, "stage"], "by": "sex"}
+    run = Run().ask(MemoryConsortium(study, FORGETFUL), request)
+    medians = [row.median for row in run.result.rows if row.group is None and row.level is None]
+    assert medians == pytest.approx(study.pooled.dropna(subset="sex")[numbers].median().tolist(), rel=1e-13)
+    assert run.hops <= hops
