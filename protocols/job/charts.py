@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from protocols.job.captions import Captions as Captions
@@ -173,7 +173,7 @@ class Curve(NamedTuple):
     points: Sequence[tuple[float, float, float, float]]
     """Time, the estimate, and the interval's ends."""
     at_risk: Mapping[float, int | None]
-    """At whichever times it was asked for. The risk table takes round ones among them."""
+    """At the times of its risk table. If those are many, round ones among them are drawn."""
     axis_label: str
     from_zero: bool
     """Whether everybody is at risk from time 0."""
@@ -182,10 +182,15 @@ class Curve(NamedTuple):
     """The value at time 0."""
     heading: str = ""
     """Curves with the same heading, such as a cause of death, share a panel."""
+    about: Collection[float] = ()
+    """The times at which the number at risk is only close."""
 
     def number_at_risk(self, time: float) -> int | None:
         count = self.at_risk.get(time)
         return self.n if count is None and time == 0 and self.from_zero else count
+
+    def at_risk_text(self, time: float) -> str:
+        return ROUGHLY * (time in self.about) + show(self.number_at_risk(time))
 
     @property
     def path(self) -> list[tuple[float, float, float, float]]:
@@ -202,11 +207,14 @@ def table_times(curves: Sequence[Curve], most: int = 10, apart: float = 0) -> li
 
     If the released times have no such step, they serve themselves, as far as they lie `apart`.
     """
-    times = sorted({point[0] for curve in curves for point in curve.points})
-    if not times:
+    if not (times := sorted({point[0] for curve in curves for point in curve.points})):
         return []
     start, end = min(0 if curves[0].from_zero else times[0], times[0]), times[-1]
-    later, least = [time for time in times if time > start], (end - start) / most
+    tabled = sorted({time for curve in curves for time in curve.at_risk if start <= time <= end})
+    if tabled and not set(times) <= set(tabled):  # a finer curve comes with round times for its table
+        columns = sorted({*[start] * curves[0].from_zero, *tabled})
+        return columns[:: math.ceil(len(columns) / (most + 1))]
+    later, least = [time for time in tabled or times if time > start], (end - start) / most
 
     def multiples(step: float) -> list[float]:
         return [time for time in later if abs((count := (time - start) / step) - round(count)) < 1e-9]

@@ -67,7 +67,8 @@ plot_curves <- function(.rows, .chart, ..., col = NULL) {
   }
   if (length(at_risk)) graphics::mtext("Number at risk", 1, 4, adj = 0, font = 2)
   for (at in seq_along(at_risk)) {
-    graphics::mtext(ifelse(is.na(at_risk[[at]]), "*", at_risk[[at]]), 1, 4 + at, at = times)
+    close <- ifelse(unlist(.chart$about[[at]]) %in% TRUE, "~", "")
+    graphics::mtext(ifelse(is.na(at_risk[[at]]), "*", paste0(close, at_risk[[at]])), 1, 4 + at, at = times)
     left <- graphics::par("usr")[1] - graphics::strwidth("00")
     graphics::mtext(names(at_risk)[at], 1, 4 + at, at = left, adj = 1, col = col[at])
   }

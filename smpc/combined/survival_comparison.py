@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from protocols.analyses.kaplan_meier.analysis import KaplanMeierRequest, KaplanMeierResult
+from protocols.errors import InvalidRequest
 from protocols.formula.syntax import deparse
 from protocols.job.charts import Captions, Chart
 from protocols.job.report import Report, show_p_clause, show_test
@@ -38,6 +39,8 @@ class SurvivalComparison(Combination[SurvivalComparisonRequest]):
     examples = ({"formula": "Surv(years, died) ~ stage"},)
 
     def components(self) -> dict[str, dict[str, Any]]:
+        if self.request.weights:
+            raise InvalidRequest("The log-rank test takes no weights. Use `kaplan_meier`, and `cox` for a test.")
         formula = self.request.formula
         if (parts := self.captions.parts(formula)) and parts.specials and parts.factors:
             formula = f"{deparse(parts.response)} ~ {' + '.join(map(deparse, parts.factors))}"

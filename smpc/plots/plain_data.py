@@ -28,7 +28,7 @@ def as_data(chart: Chart) -> dict[str, Any] | None:
 
 def _curves_as_data(chart: Chart, first: Curve) -> dict[str, Any]:
     curves = [each for each in chart.panels if isinstance(each, Curve)]
-    times, points, at_risk = table_times(curves), [], {}
+    times, points, at_risk, about = table_times(curves), [], {}, {}
     for curve in curves:
         label = ", ".join(filter(None, [curve.heading, curve.label]))
         points += [
@@ -36,10 +36,12 @@ def _curves_as_data(chart: Chart, first: Curve) -> dict[str, Any]:
             for each in curve.path
         ]
         at_risk[label] = list(map(curve.number_at_risk, times))
+        about[label] = [time in curve.about for time in times]
     words = {
         "xlab": first.axis_label,
         "ylab": first.value_label,
         "legend_title": chart.legend_title,
         "test": chart.test,
     }
-    return {"kind": "curves", "points": points, "times": times, "at_risk": at_risk, "start": first.start, **words}
+    table = {"times": times, "at_risk": at_risk, "about": about}
+    return {"kind": "curves", "points": points, **table, "start": first.start, **words}

@@ -61,7 +61,7 @@ def _risk_table(axes: Axes, curves: Sequence[Curve], labels: Sequence[str], time
     for line, (label, curve) in enumerate(zip(axes.get_yticklabels(), curves, strict=True)):
         label.set_color(canvas.COLOURS[line] if len(curves) > 1 else canvas.INK)
         for time in times:
-            axes.text(time, line, show(curve.number_at_risk(time)), ha="center", va="center", fontsize=canvas.SIZE)
+            axes.text(time, line, curve.at_risk_text(time), ha="center", va="center", fontsize=canvas.SIZE)
 
 
 def _value_range(curves: Sequence[Curve]) -> tuple[float, float]:

@@ -107,11 +107,11 @@ class CumulativeIncidence(Analysis[CumulativeIncidenceRequest]):
 
     async def at_parties(self, party: Party) -> Release:
         steps, pooled = self._steps, await party.sum(self.count)
-        shown = await steps.choose(party, pooled)
+        shown = await steps.choose(party, await steps.screen(party, pooled))
         testing = self._testing and len(shown.groups) > 1
         tested = await self._safe_to_test(party, pooled, shown) if testing else np.zeros(steps.causes, np.bool_)
         approximation = await self._history.record(party, shown=tuple(shown), tested=tested)
-        shares, people_bits = await steps.counts(party, pooled, shown)
+        shares, people_bits = await steps.counts(party, shown)
 
         party.progress("Estimating the curves")
         fixed = curves.arithmetic(party, people_bits)
@@ -140,7 +140,7 @@ class CumulativeIncidence(Analysis[CumulativeIncidenceRequest]):
 
     async def _safe_to_test(self, party: Party, pooled: Pooled, shown: Shown) -> Bools:
         """A score is close to the group's events, so those must be safe or none, and no variance may rest on a few."""
-        small, few = await self._steps.rare_causes(party, pooled, shown.groups)
+        small, few = await self._steps.rare_causes(party, shown.groups)
         small = small.reshape(len(shown.groups), -1)
         safe = ~(small.any(axis=0) if few else small.all(axis=0))
         among = np.zeros((len(self._steps.groups.names), self._steps.causes), np.bool_)
@@ -171,9 +171,9 @@ class CumulativeIncidence(Analysis[CumulativeIncidenceRequest]):
                 own, spread = estimates[at, line], variances[at, line]
                 if noise.estimates:
                     # A survival curve has two cells with noise in each of its steps, and this one has more.
-                    cells = (self._steps.causes + 1) / 2 * (shown.times[line].sum() + 1) / (mask.sum() + 1)
+                    cells = (self._steps.causes + 1) / 2 * (shown.estimated[line].sum() + 1) / (mask.sum() + 1)
                     spread[mask] += noise.variance * cells * noise_variances(1 - own[mask], spread[mask])
-                for point in self._steps.points(group, own, spread, mask, level, "estimate"):
+                for point in self._steps.points(group, shown.times, own, spread, mask, level, "estimate"):
                     none_yet = {"std_error": 0.0} if point.get("estimate") == 0 else {}
                     rows.append(IncidencePoint(cause=cause, **point, **none_yet))
                 totals.append(CauseTotal(group=group.group, cause=cause, n=group.n, events=group.events[at]))
@@ -184,6 +184,7 @@ class CumulativeIncidence(Analysis[CumulativeIncidenceRequest]):
             conf_level=level,
             rows=rows,
             groups=totals,
+            risk_table=[cell for each in counted for cell in each.table.values()],
             tests=list(tests) if self._testing and len(counted) > 1 else [],
         )
 
@@ -202,7 +203,9 @@ class CumulativeIncidence(Analysis[CumulativeIncidenceRequest]):
                 continue
             if noise.estimates:
                 # In each step, an event of this cause has a residual of up to one, and any other exit one of about F.
-                squares = (shown.times.sum(axis=1) + 1) * (1 + self._steps.causes * estimates[at].max(initial=0) ** 2)
+                squares = (shown.estimated.sum(axis=1) + 1) * (
+                    1 + self._steps.causes * estimates[at].max(initial=0) ** 2
+                )
                 contrasts = (np.eye(len(sizes)) - sizes / sizes.sum())[:, :-1]
                 covariance += noise.variance * contrasts.T * squares @ contrasts
             statistic = float(score @ np.linalg.solve(covariance, score))

@@ -7,7 +7,14 @@ from collections.abc import Collection
 from protocols.job.analysis import AnalysisResult, Record, Row
 from protocols.job.charts import Captions, Chart, Curve, interval_name
 from protocols.job.report import Grid, Report, show, show_p, show_p_clause
-from protocols.models.survival.curve_reports import curve_grid, drawn_curves, hidden_in_point, hidden_note
+from protocols.models.survival.curve_reports import (
+    AtRisk,
+    about_note,
+    curve_tables,
+    drawn_curves,
+    hidden_in_point,
+    hidden_note,
+)
 
 
 class IncidencePoint(Record):
@@ -45,12 +52,13 @@ class CumulativeIncidenceResult(AnalysisResult):
     rows: list[IncidencePoint]
     groups: list[CauseTotal]
     tests: list[GrayTest]
+    risk_table: list[AtRisk]
 
     def report(self) -> Report:
         grouped = int(self.groups[0].group is not None)
         totals = [[each.cause, *[each.group or ""] * grouped, show(each.n), show(each.events)] for each in self.groups]
         parts = [
-            curve_grid(self.rows, "Incidence", self.conf_level, "estimate"),
+            *curve_tables(self.rows, self.risk_table, "Incidence", self.conf_level, "estimate"),
             Grid(["Cause", *["Group"] * grouped, "n", "Events"], totals, 1 + grouped),
         ]
         if self.tests:
@@ -70,20 +78,21 @@ class CumulativeIncidenceResult(AnalysisResult):
         curves: list[Curve] = []
         p_values = {each.cause: each.p_value for each in self.tests}
         for cause in dict.fromkeys(each.cause for each in self.groups):
-            rows, groups = ([each for each in table if each.cause == cause] for table in (self.rows, self.groups))
+            rows = [each for each in self.rows if each.cause == cause]
             p_value = p_values.get(cause)
             heading = cause if p_value is None else f"{cause} (Gray's test: {show_p_clause(p_value)})"
-            own = drawn_curves(self.formula, captions, rows, groups, "Cumulative incidence", "estimate")
+            sizes = {each.group: each.n for each in self.groups}
+            own = drawn_curves(self.formula, captions, rows, self.risk_table, sizes, "Cumulative incidence", "estimate")
             curves += [each._replace(start=0.0, heading=heading) for each in own]
         note = f"Aalen-Johansen estimates, with pointwise {interval_name(self.conf_level)}s."
         title = captions.curve_title("Cumulative incidence", self.formula)
-        return Chart(title, curves, [note], legend_title=captions.grouping(self.formula))
+        return Chart(title, curves, [note, *about_note(self.risk_table)], legend_title=captions.grouping(self.formula))
 
     def methods(self) -> str:
         estimated = "Cumulative incidence under competing risks was estimated by the Aalen-Johansen method"
         return estimated + ", and compared by Gray's test" * bool(self.tests) + "."
 
     def hidden_columns(self, table: str, row: Row) -> Collection[str]:
-        if table == "rows":
-            return hidden_in_point(row, "estimate")
+        if table in ("rows", "risk_table"):
+            return hidden_in_point(row, self.risk_table, "estimate")
         return row.keys() if table == "tests" else super().hidden_columns(table, row)

@@ -20,6 +20,8 @@ from protocols.disclosure.history.check import History
 from protocols.disclosure.history.claims import Claim
 from protocols.disclosure.openings import CONCENTRATION, RANGES, RANKS
 from protocols.errors import InvalidRequest
+from protocols.formula.factors import Quantity
+from protocols.formula.operations import holds
 from protocols.formula.syntax import deparse
 from protocols.job.analysis import (
     Analysis,
@@ -36,14 +38,16 @@ from protocols.job.analysis import (
 )
 from protocols.job.charts import Captions, Chart, interval_name
 from protocols.job.party import Party
+from protocols.job.people import Group, Population
 from protocols.job.report import Grid, Report, show
 from protocols.job.site import Site
 from protocols.models import openings
-from protocols.models.survival import curves
-from protocols.models.survival.curve_noise import noise_variances
+from protocols.models.survival import curves, weighted
 from protocols.models.survival.curve_reports import (
+    AtRisk,
     SurvivalPoint,
-    curve_grid,
+    about_note,
+    curve_tables,
     drawn_curves,
     hidden_in_point,
     hidden_note,
@@ -70,6 +74,10 @@ class KaplanMeierRequest(Request):
     times: Times = None
     restricted_mean: float | None = Field(None, title="Restricted mean up to")
     """A time, up to which each group's mean survival is given."""
+    weights: str | None = None
+    """A variable of case weights."""
+    robust: bool | None = Field(None, title="Robust errors")
+    """For a weighted curve. As in R, the default is to give them if some weight is not a whole number."""
     conf_level: ConfidenceLevel = 0.95
 
 
@@ -94,8 +102,11 @@ class KaplanMeierResult(AnalysisResult):
     conf_level: float
     horizon: float | None = None
     """The time up to which the means are restricted."""
+    weights: str | None = None
+    robust: bool = False
     rows: list[SurvivalPoint]
     groups: list[CurveSummary]
+    risk_table: list[AtRisk]
 
     def report(self) -> Report:
         grouped = int(self.groups[0].group is not None)
@@ -107,27 +118,36 @@ class KaplanMeierResult(AnalysisResult):
             numbers = [median, f"{low} to {high}", show(each.restricted_mean), show(each.restricted_mean_std_error)]
             totals.append([*[each.group or ""] * grouped, show(each.n), show(each.events), *numbers[: len(headers)]])
         parts: list[Grid | str] = [
-            curve_grid(self.rows, "Survival", self.conf_level),
+            *curve_tables(self.rows, self.risk_table, "Survival", self.conf_level),
             Grid([*["Group"] * grouped, "n", "Events", *headers], totals, grouped, headers),
         ]
         parts += hidden_note(parts)
         if any(getattr(each, name) is None for each in self.groups for name in _MEDIANS):
             parts.append("NA: not reached, or with too few people on one side. An approximate median has no interval.")
+        parts += self._weighting(self.weights)
         return Report(f"Kaplan-Meier: {self.formula}", parts)
 
+    def _weighting(self, weights: str | None) -> list[str]:
+        errors = ", with robust errors" * self.robust
+        return [f"Weighted by {weights}{errors}. Counts are of people, unweighted."] * bool(weights)
+
     def plot_survival(self, captions: Captions) -> Chart:
-        curves = drawn_curves(self.formula, captions, self.rows, self.groups, "Survival")
+        sizes = {each.group: each.n for each in self.groups}
+        curves = drawn_curves(self.formula, captions, self.rows, self.risk_table, sizes, "Survival")
         title = captions.curve_title("Survival", self.formula)
         note = f"Kaplan-Meier estimates, with pointwise {interval_name(self.conf_level)}s."
-        return Chart(title, curves, [note], legend_title=captions.grouping(self.formula))
+        notes = [note, *self._weighting(self.weights and captions.name(self.weights)), *about_note(self.risk_table)]
+        return Chart(title, curves, notes, legend_title=captions.grouping(self.formula))
 
     def methods(self) -> str:
-        curve = "Survival was estimated by the Kaplan-Meier method, with Greenwood's variance and log-scale intervals."
+        method, variance = "weighted " * bool(self.weights), "a robust" if self.robust else "Greenwood's"
+        curve = f"Survival was estimated by the {method}Kaplan-Meier method, "
+        curve += f"with {variance} variance and log-scale intervals."
         return curve + "\nRestricted mean survival was the area under that curve." * (self.horizon is not None)
 
     def hidden_columns(self, table: str, row: Row) -> Collection[str]:
-        if table == "rows":
-            return hidden_in_point(row)
+        if table in ("rows", "risk_table"):
+            return hidden_in_point(row, self.risk_table)
         means = ["restricted_mean", "restricted_mean_std_error"] * (self.horizon is not None)
         return [*super().hidden_columns(table, row), *means]
 
@@ -141,17 +161,36 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         result = "Pooled survival, its error and the number at risk at each released time. "
         return Disclosure(
             result + "Group sizes, events, medians with their intervals, and any restricted means.",
-            CONCENTRATION | RANGES | RANKS,
+            CONCENTRATION | RANGES | RANKS | (weighted.OPENS if self._weighted else {}),
             [openings.SHOWN],
         )
 
     def __init__(self, request: KaplanMeierRequest, codebook: Codebook) -> None:
         super().__init__(request, codebook)
         self._follow_up = FollowUp(self.plan, request.formula)
-        steps = self._steps = Steps(self.plan, self._follow_up, request.times)
+        weights = self._read_weights()
+        # With weights, a curve nearly gives their sum over the censored of each step.
+        needs = [weights] if weights else []
+        steps = self._steps = Steps(self.plan, self._follow_up, request.times, needs=needs, cut_by_censored=bool(needs))
+        self._weighted = weighted.WeightedCurves(steps, weights, request.robust) if weights else None
+        self._weights_can_be_aimed = bool(weights and weights.label not in codebook.variables)
         self._by, horizon = steps.by, request.restricted_mean
         self._mean = None if horizon is None else RestrictedMean(self.plan, self._follow_up, steps, horizon)
         self._history = History(self.plan, self._claims, adds_noise=True, only_counts=["shown"])
+
+    def _read_weights(self) -> Quantity | None:
+        request, plan = self.request, self.plan
+        if not (request.weights or "").strip():
+            if request.robust:
+                raise InvalidRequest("Only a weighted curve has robust errors. Give `weights`, or leave out `robust`.")
+            return None
+        if request.restricted_mean is not None:
+            raise InvalidRequest("A weighted curve has no restricted mean. Leave out `restricted_mean` or `weights`.")
+        weights = plan.expressions.quantity(plan.expressions.parse(request.weights or ""))
+        # A weight of zero takes a person out of every sum, so the guards must not count them.
+        nonzero = holds(f"nonzero {weights.label}", weights, lambda values: values != 0, threshold=True)
+        plan.everyone = Population((*plan.everyone.conditions, nonzero))
+        return weights
 
     def _median_can_be_aimed(self) -> bool:
         """A selector that mixes the time with another variable could put one chosen person in the middle."""
@@ -184,30 +223,39 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
 
     async def at_parties(self, party: Party) -> Release:
         steps, pooled = self._steps, await party.sum(self.count)
-        shown = await steps.choose(party, pooled)
-        needed = np.array(rule.people_needed(party.policy, _MEDIAN))
-        median = await rule.enough_people(party, pooled["people"][shown.groups], needed)
+        groups, needed = await steps.screen(party, pooled), np.array(rule.people_needed(party.policy, _MEDIAN))
+        shown, median = await party.together(
+            lambda: steps.choose(party, groups), lambda: rule.enough_people(party, pooled["people"][groups], needed)
+        )
         median &= not self._median_can_be_aimed()
+        if self._weighted:
+            await self._weighted.inspect(party)
         means = await self._mean.choose(party, pooled, shown.groups) if self._mean else np.zeros_like(median)
         await self._history.record(party, shown=(*shown, median), means=means)
-        shares, people_bits = await steps.counts(party, pooled, shown)
+        shares, people_bits = await steps.counts(party, shown)
 
         party.progress("Estimating the curves")
-        fixed = curves.arithmetic(party, people_bits)
-        field = field_with(2 * fixed.precision + people_bits + 24 + MASK_ROOM)
-        by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field.bits))["counts"]
-        fit = await curves.product_limit(fixed, by_time[0], by_time[1], people_bits)
-        estimates = fit.survival[:, steps.up_to] * shown.estimates
-        relative = await fixed.multiply(estimates, fit.greenwood[:, steps.up_to], 28)
-        variances = await fixed.multiply(relative, estimates, 28)
-        shares["survival"], shares["variance"], bits = await curves.finish(fixed, estimates, variances, people_bits)
+        if self._weighted:
+            median = median & ~await self._weighted.uneven_groups(party, shown)
+            median &= not (self._weights_can_be_aimed and party.policy.check_differencing)
+            shown = await self._weighted.thin(party, shown)
+            fixed, fit, counts = await self._weighted.estimate(party, shown)
+        else:
+            fixed = curves.arithmetic(party, people_bits)
+            field = field_with(2 * fixed.precision + people_bits + 24 + MASK_ROOM)
+            by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field.bits))["counts"]
+            fit, counts = await curves.product_limit(fixed, by_time[0], by_time[1], people_bits), by_time[-2:]
+        shares["survival"], shares["variance"], bits = await curves.at_times(
+            fixed, fit, steps.up_to, shown.estimates, people_bits
+        )
         if self._mean:
             area, variance = await self._mean.estimate(fixed, fit)
             shares["area"], shares["area variance"], _ = await curves.finish(
                 fixed, area * means, variance * means, people_bits
             )
-        shares["median"], exists = await self._medians(party, fixed, fit, by_time[-2:], median, people_bits)
-        public = {"shown": (*shown, exists), "bits": bits, "means": means}
+        shares["median"], exists = await self._medians(party, fixed, fit, counts, median, people_bits)
+        robust = bool(self._weighted and self._weighted.robust)
+        public = {"shown": (*shown, exists), "bits": bits, "means": means, "robust": robust}
         return Release(shares, public, suppressed=shown.hides or bool(self._mean and not means.all()))
 
     async def _medians(
@@ -226,21 +274,22 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         chosen, time = Shown(*shown[:-1]), self._follow_up.stop.variables
         yield from self._steps.claims(chosen)
         forms = *map(rule.form, _MEDIAN), f"the median's interval at {self.request.conf_level}"
+        if self._weighted:
+            name = self._weighted.weights.label
+            forms = tuple(f"{each}, weighted by {name}" for each in forms)
+            yield from self._weighted.claims(chosen, name, ("sums", "sums"))
+        if self._weights_can_be_aimed:
+            # Two expressions could differ in one chosen person's weight, and so show how their follow-up ended.
+            yield Claim(Group(self._steps.groups.population), self._follow_up.variables, intricate=True)
         yield from (Claim(self._steps.groups.group(at), time, forms) for at in chosen.groups[shown[-1]].tolist())
         yield from self._mean.claims(chosen.groups[means]) if self._mean else ()
 
     def finish(self, released: Released) -> KaplanMeierResult:
         *chosen, has_median = released.public["shown"]
-        shown, integers, approximation = Shown(*chosen), released.integers, released.approximation
-        estimates, variances = curves.read(integers["survival"], integers["variance"], released)
-        exists, positions = np.atleast_2d(has_median, integers["median"])
-        rows, summaries = [], []
-        for line, counted in enumerate(self._steps.read(released, shown)):
-            if approximation.estimates:
-                own = line, shown.estimates[line]
-                variances[own] += approximation.variance * noise_variances(estimates[own], variances[own])
-            values = estimates[line], variances[line], shown.estimates[line]
-            rows += [SurvivalPoint(**each) for each in self._steps.points(counted, *values, self.request.conf_level)]
+        shown = self._steps.recall(chosen)
+        exists, positions = np.atleast_2d(has_median, released.integers["median"])
+        groups, summaries = list(self._steps.survival(released, shown, self.request.conf_level)), []
+        for line, (counted, _) in enumerate(groups):
             summary: dict[str, Any] = {"group": counted.group, "n": counted.n, "events": counted.events[0]}
             for name, own, position in zip(_MEDIANS, exists[:, line], positions[:, line], strict=False):
                 summary[name] = float(self._follow_up.grid.time(position / 2)) if own else None
@@ -252,8 +301,11 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             formula=self.request.formula,
             conf_level=self.request.conf_level,
             horizon=self.request.restricted_mean,
-            rows=rows,
+            weights=self._weighted.weights.label if self._weighted else None,
+            robust=released.public.get("robust", False),
+            rows=[each for _, points in groups for each in points],
             groups=summaries,
+            risk_table=[cell for each, _ in groups for cell in each.table.values()],
         )
 
 

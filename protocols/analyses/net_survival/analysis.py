@@ -29,7 +29,7 @@ from protocols.formula.durations import TimeUnit, units_in_a_year
 from protocols.formula.factors import Split
 from protocols.formula.syntax import Name, deparse
 from protocols.job.analysis import Analysis, ConfidenceLevel, Disclosure, Release, Released, Request, Shares, site_step
-from protocols.job.party import Party, Pooled
+from protocols.job.party import Party
 from protocols.job.people import Partition
 from protocols.job.site import Site
 from protocols.models import openings
@@ -38,7 +38,8 @@ from protocols.models.survival.curve_noise import noise_variances
 from protocols.models.survival.curve_reports import SurvivalPoint
 from protocols.models.survival.expected import Age, Entry, ExpectedMortality, tables_used
 from protocols.models.survival.follow_up import FollowUp
-from protocols.models.survival.landmarks import between, choose_chains, events_by, step_sizes
+from protocols.models.survival.ladder import TABLE_TIMES
+from protocols.models.survival.landmarks import between, choose_chains, events_by, merge_steps, step_sizes
 from protocols.models.survival.risk_sets import RiskSets, encoding_in
 from protocols.models.survival.steps import MOST_ROWS, Shown, Steps, Times
 from protocols.mpc.fixed import MASK_ROOM
@@ -95,11 +96,12 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
                 read.split(read.parse(f"cut({deparse(Name(request.age))}, c({breaks}, Inf), right = FALSE)")),
             )
         self._lopsided = bool(self._bands) and not all(_BALANCED[0] < each < _BALANCED[1] for each in self._standard)
+        self._steps_by_band = self._lopsided or bool(self._bands and not request.times)
         steps = self._steps = Steps(self.plan, follow_up, request.times, needs=(*self._expected.needs, *self._bands))
         self._expected.population = steps.groups.population
         self._cells = self.plan.partition(Partition(steps.groups.population, (*steps.by, *self._bands)))
         follow_up.check_slots(self._cells.size, "age bands in groups")
-        if self._cells.size * len(steps.times) > MOST_ROWS:
+        if self._cells.size * (len(steps.times) or TABLE_TIMES) > MOST_ROWS:
             raise InvalidRequest(f"Groups, age bands and times make over {MOST_ROWS:,} estimates. Ask for fewer.")
         self._edges = np.concatenate(
             [[0], follow_up.grid.times.clip(0) / units_in_a_year(follow_up.stop, request.time_unit)]
@@ -115,13 +117,17 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
 
     @site_step
     def count(self, site: Site) -> Shares:
-        steps, sets = self._steps, RiskSets.of(self._follow_up, site, self._cells)
+        return self._steps.declare(site)
+
+    @site_step
+    def count_bands(self, site: Site) -> Shares:
+        steps, sets = self._steps, RiskSets.of(self._follow_up, site, self._cells) if self._bands else self._steps.sets
         self._weights = Weights(sets, self._edges, self._expected.lifelines(site))
         at_risk = np.pad(sets.counts_at_risk().reshape(sets.shape), [(0, 0), (0, 1)])
-        shares = steps.declare(site)
-        shares["risk sets"] = group_sizes(site.policy, at_risk[:, steps.grid.points_before(steps.times)])
-        if self._lopsided:
+        shares = {"risk sets": group_sizes(site.policy, at_risk[:, steps.grid.points_before(steps.times)])}
+        if self._steps_by_band:
             deaths = between(events_by(sets.event_counts.reshape(sets.shape), steps.up_to)[:, :-1])
+            deaths //= 1 if self._lopsided else steps.room(site)
             shares["band steps"] = step_sizes(site.policy, deaths.reshape(-1, len(self._standard), *deaths.shape[1:]))
         return shares
 
@@ -144,9 +150,10 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
 
     async def at_parties(self, party: Party) -> Release:
         steps, pooled = self._steps, await party.sum(self.count)
-        shown = await steps.choose(party, pooled, functools.partial(self._thin, party, pooled))
+        groups = await steps.screen(party, pooled)
+        shown = await steps.choose(party, groups, functools.partial(self._thin, party, pooled["population"]))
         await self._history.record(party, shown=tuple(shown), tables=self._tables)
-        shares, people_bits = await steps.counts(party, pooled, shown)
+        shares, people_bits = await steps.counts(party, shown)
 
         party.progress("Estimating the curves")
         fixed, high = curves.arithmetic(party, people_bits), 2 * pohar_perme.HIGH + 16
@@ -168,21 +175,26 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
         )
         return Release(shares, {"shown": tuple(shown), "bits": bits, "tables": self._tables}, suppressed=shown.hides)
 
-    async def _thin(self, party: Party, pooled: Pooled, groups: Integers, times: Bools) -> Bools:
-        """A curve moves with the ages of those at risk, so they must be many. It ends where one person dominates it."""
+    async def _thin(self, party: Party, population: Shared, groups: Integers, times: Bools) -> Bools:
+        """A curve moves with the ages of those at risk, so they must be many, and no one person may dominate a step."""
         self._tables, bands, lines = await self._expected.tables(party), len(self._standard), self._lines(groups)
-        (small,) = await screen(party, pooled["population"], ["The analysis"], pooled["risk sets"][:, lines])
+        pooled = await party.sum(self.count_bands)
+        (small,) = await screen(party, population, ["The analysis"], pooled["risk sets"][:, lines])
         times = times & ~small.reshape(len(groups), bands, -1).any(axis=1)
-        if self._lopsided:
-            times = await choose_chains(
-                party, pooled["population"], pooled["band steps"][:, groups], times, allow_empty=True
-            )
-        ends = np.zeros((self._cells.size, times.shape[1]), np.bool_)
-        ends[lines] = times.repeat(bands, axis=0)
-        declared = await party.sum(self.weigh, shown=ends)
-        dominated = await self._concentration.find(party, declared, not_one(party.policy), np.stack([ends] * 4))
-        ended = dominated[:, lines].reshape(4, len(groups), bands, -1).any(axis=(0, 2))
-        return np.asarray(times & ~np.logical_or.accumulate(ended, axis=1))
+        if self._steps_by_band:
+            chains = await choose_chains(party, population, pooled["band steps"][:, groups], times, allow_empty=True)
+            # Safe steps in each band spare the answer its noise, but that is not worth nearly all of the curve.
+            tabled = times & self._steps.tabled
+            times = chains if self._lopsided or 2 * chains.sum() >= tabled.sum() else tabled
+
+        async def dominated(times: Bools, asked: Bools) -> Bools:
+            ends, among = np.zeros((2, self._cells.size, times.shape[1]), np.bool_)
+            ends[lines], among[lines] = times.repeat(bands, axis=0), asked.repeat(bands, axis=0)
+            declared = await party.sum(self.weigh, shown=ends)
+            found = await self._concentration.find(party, declared, not_one(party.policy), np.stack([among] * 4))
+            return np.asarray(found[:, lines].reshape(4, len(groups), bands, -1).any(axis=(0, 2)))
+
+        return await merge_steps(times, dominated)
 
     def _claims(self, shown: Sequence[Any], tables: Sequence[Sequence[Any]]) -> Iterator[Claim]:
         chosen, steps, follow_up = Shown(*shown), self._steps, self._follow_up
@@ -194,12 +206,13 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
             cell = self._cells.cell(np.unravel_index(line, self._cells.shape))
             (expected,) = self._expected.claims(tables, [cell])
             yield from (expected, Claim(cell, follow_up.variables, partial=True))
-            for when in steps.times[times].tolist():
+            for when in chosen.times[times].tolist():
                 yield from steps.claims_at(cell, when) if self._bands else ()
                 # The weights of the dead and of those at risk are sums of whatever places people in the life table.
-                dead = cell.having(follow_up.ended_by(when), [1]).having(follow_up.event, [1])
-                for people in (dead, cell.having(follow_up.at_risk(when), [1])):
-                    yield Claim(people, expected.measured, kind="hazards", partial=True)
+                # An estimate gives neither sum apart, and they do not cancel to the weights of the censored.
+                dead, at_risk = steps.sides_of(cell, when)
+                yield Claim(dead, expected.measured, kind="hazards", partial=True)
+                yield Claim(at_risk, expected.measured, kind="edges", partial=True)
 
     # At the analyst
 
@@ -207,13 +220,15 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
         shown, noise, level = Shown(*released.public["shown"]), released.approximation, self.request.conf_level
         estimates, variances = curves.read(released.integers["survival"], released.integers["variance"], released)
         rows, totals, standard = [], [], self.request.standard
-        for line, counted in enumerate(self._steps.read(released, shown)):
+        groups = list(self._steps.read(released, shown))
+        for line, counted in enumerate(groups):
             own, spread, mask = estimates[line], variances[line], shown.estimates[line]
             if noise.estimates:
                 added = noise_variances(own[mask], spread[mask], _FEWEST_DEATHS)
                 spread[mask] += noise.variance * len(self._standard) * added
             rows += [
-                SurvivalPoint(**each) for each in self._steps.points(counted, own, spread, mask, level, most=np.inf)
+                SurvivalPoint(**each)
+                for each in self._steps.points(counted, shown.times, own, spread, mask, level, most=np.inf)
             ]
             totals.append(DeathTotal(group=counted.group, n=counted.n, events=counted.events[0]))
         return NetSurvivalResult(
@@ -223,6 +238,7 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
             standard=standard if standard is None or isinstance(standard, str) else "given",
             rows=rows,
             groups=totals,
+            risk_table=[cell for each in groups for cell in each.table.values()],
             life_tables=tables_used(released.public["tables"]),
         )
 

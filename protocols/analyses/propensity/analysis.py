@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal
+
+from pydantic import Field
 
 from protocols.analyses.propensity.balance import Arms, Balance, read_arms
+from protocols.analyses.propensity.curves import ArmCurves
 from protocols.analyses.propensity.scores import Estimand, ScoreWeights
 from protocols.arrays import Bools
 from protocols.consortium.codebook import Codebook
 from protocols.disclosure.history.check import History
 from protocols.disclosure.history.claims import Claim
+from protocols.disclosure.openings import RANKS
 from protocols.errors import FitError, InvalidRequest
 from protocols.formula.factors import Split
 from protocols.formula.operations import distinct
-from protocols.formula.syntax import Chain, deparse
+from protocols.formula.syntax import Chain, deparse, parse
 from protocols.formula.terms import Formula, Term
-from protocols.job.analysis import Analysis, AnalysisResult, Disclosure, Record, Release, Released
+from protocols.job.analysis import Analysis, AnalysisResult, Disclosure, Record, Release, Released, Row
 from protocols.job.captions import FormulaParts
-from protocols.job.charts import Captions, Chart, Dots
+from protocols.job.charts import Captions, Chart, Dots, interval_name
 from protocols.job.party import Party
 from protocols.job.people import Population
 from protocols.job.report import Grid, Report, show
@@ -32,8 +36,19 @@ from protocols.models.inference import Coefficient, Wald, coefficient_table, fin
 from protocols.models.model import people_of
 from protocols.models.overlap_claims import DECODABLE_CELLS
 from protocols.models.plots import coefficient_chart
+from protocols.models.survival import weighted
+from protocols.models.survival.curve_reports import (
+    AtRisk,
+    SurvivalPoint,
+    about_note,
+    curve_tables,
+    drawn_curves,
+    hidden_in_point,
+    hidden_note,
+)
 from protocols.models.survival.estimation import CoxEstimates, CoxEstimation, TiesName
 from protocols.models.survival.follow_up import FollowUp
+from protocols.models.survival.steps import Times
 
 
 class PropensityRequest(ModelRequest):
@@ -50,6 +65,9 @@ class PropensityRequest(ModelRequest):
     """The average effect in everyone, in the treated, or in those who could have had either treatment."""
     ties: TiesName = "efron"
     """For a survival outcome."""
+    curves: bool = Field(False, title="Weighted curves")
+    """For a survival outcome: also each arm's weighted Kaplan-Meier curve. Giving `times` implies it."""
+    times: Times = None
 
 
 class Arm(Record):
@@ -93,6 +111,9 @@ class PropensityResult(AnalysisResult):
     treatment_coefficients: list[Coefficient]
     arms: list[Arm]
     balance: list[CovariateBalance]
+    curves: list[SurvivalPoint] | None = None
+    """Weighted, with the arm's level as the group."""
+    risk_table: list[AtRisk] | None = None
 
     def report(self) -> Report:
         def difference(value: float | None) -> str:
@@ -112,6 +133,11 @@ class PropensityResult(AnalysisResult):
             for arm in self.arms
         )
         model = f"{self.family}, {self.link} link" if self.events is None else "Cox model"
+        curves = (
+            []
+            if self.curves is None
+            else curve_tables(self.curves, self.risk_table or [], "Weighted survival", self.conf_level)
+        )
         return Report(
             f"{self.estimand}: {self.formula}  ({model}, {robust_errors(self.clustered)})",
             [
@@ -119,6 +145,8 @@ class PropensityResult(AnalysisResult):
                 f"Weighted by {self.treatment}." + ("" if self.events is None else f" {show(self.events)} events."),
                 " ".join(sizes),
                 Grid(headers, rows),
+                *curves,
+                *hidden_note(curves),
             ],
         )
 
@@ -127,7 +155,12 @@ class PropensityResult(AnalysisResult):
         return (
             f"The {self.estimand} was estimated{model} by weighting with a propensity score from logistic regression, "
             f"with {robust_errors(self.clustered)}. Balance was judged by standardised mean differences."
-        )
+        ) + "\nSurvival in each arm was estimated by the weighted Kaplan-Meier method." * (self.curves is not None)
+
+    def hidden_columns(self, table: str, row: Row) -> Collection[str]:
+        if table in ("curves", "risk_table"):
+            return hidden_in_point(row, self.risk_table or [])
+        return super().hidden_columns(table, row)
 
     def plot_coefficients(self, captions: Captions) -> Chart:
         weights = f"{captions.outcome(self.treatment)} given {', '.join(captions.factors(self.treatment))}"
@@ -140,6 +173,19 @@ class PropensityResult(AnalysisResult):
         panel = Dots(terms, series, "Standardised mean difference, treated − control", "constant", 0.1)
         notes = [f"The dashed lines are at ±{panel.margin}."]
         return Chart(f"Balance in {self.treatment}", [panel], notes, ["Unweighted", "Weighted"])
+
+    def plot_survival(self, captions: Captions) -> Chart:
+        if not self.curves:
+            return Chart("", [])
+        formula, table = _by_arm(self.formula, self.treatment), self.risk_table or []
+        sizes: dict[str | None, int] = {arm.level: arm.n for arm in self.arms}
+        note = (
+            f"Kaplan-Meier estimates with {self.estimand} weights, and robust pointwise "
+            f"{interval_name(self.conf_level)}s. Numbers at risk are unweighted."
+        )
+        curves = drawn_curves(formula, captions, self.curves, table, sizes, "Survival")
+        title = captions.curve_title("Weighted survival", formula)
+        return Chart(title, curves, [note, *about_note(table)], legend_title=captions.grouping(formula))
 
 
 class Propensity(Analysis[PropensityRequest]):
@@ -158,6 +204,9 @@ class Propensity(Analysis[PropensityRequest]):
         opens = (
             openings.GLM | openings.COX | openings.RESIDUALS | (openings.TIES if self.request.ties == "efron" else {})
         )
+        if self._curves:
+            result += " Each arm's weighted survival, its error and the number at risk at each released time."
+            opens, told = opens | RANKS | weighted.OPENS, [*told, openings.SHOWN]
         return Disclosure(f"{result} The number of events.", opens, told)
 
     def __init__(self, request: PropensityRequest, codebook: Codebook) -> None:
@@ -188,6 +237,14 @@ class Propensity(Analysis[PropensityRequest]):
         first.noisy_with = second.noisy_with = (first, second)
         second.weighted_by = [Term((self._arms, *term.factors)) for term in _terms_of(treatment)]
         self._balance = Balance(self._treatment.model, self._weights.quantity)
+        self._curves = None
+        if request.curves or request.times:
+            if not isinstance(outcome, FollowUp):
+                raise InvalidRequest(
+                    "Curves need a survival outcome, such as Surv(years, died). Leave out `curves` and `times`."
+                )
+            by_arm = _by_arm(self._formula, request.treatment)
+            self._curves = ArmCurves(plan, by_arm, request.times, population, self._weights.quantity)
         self._history = History(plan, self._claims, adds_noise=True)
 
     def _follow_up(self) -> FollowUp:
@@ -230,11 +287,15 @@ class Propensity(Analysis[PropensityRequest]):
         ):
             yield (self._arms, *splits, *classes)
 
-    def _claims(self, of_treatment: Sequence[Bools], of_outcome: Sequence[Bools]) -> Iterator[Claim]:
+    def _claims(
+        self, of_treatment: Sequence[Bools], of_outcome: Sequence[Bools], shown: Sequence[Any] = ()
+    ) -> Iterator[Claim]:
         yield from self._treatment.model.claims(of_treatment)
         yield from self._outcome.model.claims(of_outcome)
         if isinstance(self._outcome, CoxEstimation):
             yield from self._outcome.model.hazard_claims(of_outcome)
+        if self._curves:
+            yield from self._curves.claims(shown, f"{self.request.estimand} weights of {self.request.treatment}")
 
     async def at_parties(self, party: Party) -> Release:
         treatment, outcome = self._treatment.model, self._outcome.model
@@ -245,7 +306,9 @@ class Propensity(Analysis[PropensityRequest]):
         if isinstance(self._outcome, CoxEstimation):
             await self._outcome.spells.require(party)
         pooled = await treatment.check(party)
-        await self._history.record(party, of_treatment=treatment.screened.small, of_outcome=outcome.screened.small)
+        shown = await self._curves.choose(party) if self._curves else None
+        small = {"of_treatment": treatment.screened.small, "of_outcome": outcome.screened.small}
+        await self._history.record(party, **small, shown=tuple(shown or ()))
         if party.approximation.affected:
             party.tell(outcome.take_columns, screened=outcome.screened)
         scores = await self._treatment.fit(party, await treatment.open(party, pooled))
@@ -257,7 +320,9 @@ class Propensity(Analysis[PropensityRequest]):
         covariates = [(column.name, not column.term.measured) for column in self._balance.columns]
         events = {"events": effect.events} if isinstance(effect, CoxEstimates) else {}
         public = {"treatment": scores.table, "outcome": effect.table, **events}
-        return Release(balance, public | {"effect": at, "covariates": covariates})
+        curves = await self._curves.release(party, shown) if self._curves and shown else Release()
+        public |= {"effect": at, "covariates": covariates, **curves.public}
+        return Release({**balance, **curves.shares}, public, curves.suppressed)
 
     def finish(self, released: Released) -> PropensityResult:
         request, outcome, arms = self.request, self._outcome, read_arms(released.integers)
@@ -269,6 +334,7 @@ class Propensity(Analysis[PropensityRequest]):
             name, link, ratio_name, clustered = "cox", "log", "Hazard ratio", self.plan.codebook.several_rows
         wald = Wald(request.conf_level, with_ratios=ratio_name is not None)
         coefficients = wald.coefficients(*released.public["outcome"])
+        curves, table = self._curves.read(released, request.conf_level) if self._curves else (None, None)
         return PropensityResult(
             analysis="propensity",
             treatment=request.treatment,
@@ -293,6 +359,8 @@ class Propensity(Analysis[PropensityRequest]):
                 for at, level in enumerate(self._arms.levels)
             ],
             balance=list(self._balance_rows(arms, released.public["covariates"])),
+            curves=curves,
+            risk_table=table,
         )
 
     def _balance_rows(self, arms: Arms, covariates: Sequence[tuple[str, bool]]) -> Iterator[CovariateBalance]:
@@ -311,6 +379,13 @@ class Propensity(Analysis[PropensityRequest]):
                 weighted_mean_treated=weighted[1],
                 weighted_smd=finite((weighted[1] - weighted[0]) / deviation),
             )
+
+
+def _by_arm(outcome: str, treatment: str) -> str:
+    """The formula of the curves."""
+    first, second = (parse(each) for each in (outcome, treatment))
+    assert isinstance(first, Chain) and isinstance(second, Chain)
+    return f"{deparse(first.first)} ~ {deparse(second.first)}"
 
 
 def _terms_of(model: Specification) -> list[Term]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protocols.arrays import Array, Floats
+from protocols.arrays import Array, Bools, Floats, Integers
 from protocols.job.analysis import Released
 from protocols.job.party import Party
 from protocols.models.survival.groups import COPY_BITS
@@ -44,6 +44,15 @@ async def product_limit(fixed: FixedPoint, events: Shared, at_risk: Shared, peop
         lambda: survival(fixed, hazard), lambda: fixed.multiply(hazard, over[1], 11)
     )
     return ProductLimit(over[0], over[1], curve, terms)
+
+
+async def at_times(
+    fixed: FixedPoint, fit: ProductLimit, up_to: Integers, shown: Bools, people_bits: int
+) -> tuple[Shared, Shared, tuple[int, int]]:
+    """As `finish`, for the estimates after so many points of the grid."""
+    estimates = fit.survival[:, up_to] * shown
+    relative = await fixed.multiply(estimates, fit.greenwood[:, up_to], 28)
+    return await finish(fixed, estimates, await fixed.multiply(relative, estimates, 28), people_bits)
 
 
 async def finish(

@@ -56,17 +56,17 @@ class TimeGrid:
         )
         if not (time.range and time.range.step and numbers is not None and time.measured):
             raise InvalidRequest(f"{time.label} has no time grid. {how}")
-        self._step, self._first, self.size = time.range.step, numbers.start, len(numbers)
+        self.step, self._first, self.size = time.range.step, numbers.start, len(numbers)
         if not 0 < self.size <= GRID_POINTS:
             raise InvalidRequest(
                 f"The time grid of {time.label} has {self.size:,} points, and needs from 1 to {GRID_POINTS:,}. "
                 f"Use fewer decimals, a coarser unit or a narrower range. {how}"
             )
-        self._per_unit = float(1 / self._step)
+        self._per_unit = float(1 / self.step)
         self.times: Floats = self.time(np.arange(self.size))
 
     def time(self, positions: Array) -> Floats:
-        return np.asarray((positions + self._first) * float(self._step.numerator) / float(self._step.denominator))
+        return np.asarray((positions + self._first) * float(self.step.numerator) / float(self.step.denominator))
 
     def positions(self, times: Floats) -> Integers:
         """Of times that lie on the grid."""
@@ -89,10 +89,10 @@ class TimeGrid:
 
     def round_times(self, most: int) -> Floats:
         """At most so many multiples of 1, 2 or 5 times a power of ten, strictly inside the grid."""
-        low, high = self._first * self._step, (self._first + self.size - 1) * self._step
+        low, high = self._first * self.step, (self._first + self.size - 1) * self.step
         low = max(low, Fraction(0)) if high > 0 else low  # the time between two dates is seldom negative
         steps = (digit * Fraction(10) ** power for power in range(-16, 30) for digit in (1, 2, 5))
-        step = next(step for step in steps if step >= self._step and high - low <= most * step)
+        step = next(step for step in steps if step >= self.step and high - low <= most * step)
         return np.array([float(at * step) for at in range(math.floor(low / step) + 1, math.ceil(high / step))])
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from protocols.arrays import Bools, Floats, Integers
 from protocols.disclosure.groups import group_sizes, occupied, population_sizes, screen, too_few_people
-from protocols.formula.factors import Factor, Split
+from protocols.formula.factors import Factor, Quantity, Split
 from protocols.job.analysis import Plan, Shares
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Group, Partition, person_sums
@@ -58,12 +60,15 @@ class Groups:
     def risk_sets(self, site: Site) -> RiskSets:
         return RiskSets.of(self._follow_up, site, self.cells)
 
-    def copies(self, site: Site, *steps: Split) -> Copies | None:
+    def copies(self, site: Site, *steps: Split, weights: Quantity | None = None) -> Copies | None:
         """Each row's secret weight, if the estimates are to be approximate. `steps` divide the groups further."""
         if not (site.noise and site.noise.approximation.estimates):
             return None
         members = Members(site.rows, site.people.mask(self.population))
-        weigh = NoiseWeights(site.noise, members, [Tabulation((*self._by, *steps, self._follow_up.event))])
+        cells = Tabulation((*self._by, *steps, self._follow_up.event), (weights,) if weights else ())
+        # A weighted curve can share its job with a model, whose draws it must not repeat.
+        seed = hashlib.sha256(b"curve" + site.noise.seed).digest() if weights else site.noise.seed
+        weigh = NoiseWeights(dataclasses.replace(site.noise, seed=seed), members, [cells])
         return functools.partial(_whole_copies, weigh)
 
     def people(self, site: Site) -> Integers:

@@ -8,7 +8,7 @@ of a table, and no count.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from protocols.mpc.shared import Shared
 from protocols.sharing.encoding import Contribution
 
 ROUND_TIMES = 24
+_ENDS_AT_ONCE = 12
+_MERGES = (1, 1, 2, 4, 8)  # the times that a step gives up at each try
 
 
 def events_by(event_counts: Integers, points: Integers) -> Integers:
@@ -31,6 +33,12 @@ def events_by(event_counts: Integers, points: Integers) -> Integers:
 def between(running: Integers) -> Integers:
     """At [..., a, b], how much a running count gains from a to a later b."""
     return np.asarray(np.maximum(running[..., None, :] - running[..., :, None], 0))
+
+
+def latest(shown: Bools) -> Integers:
+    """For the start and then each time, the last so far that is shown. The start is 0, and time j is j + 1."""
+    places = np.maximum.accumulate(shown * np.arange(1, shown.shape[-1] + 1), axis=-1)
+    return np.pad(places, [(0, 0)] * (shown.ndim - 1) + [(1, 0)])
 
 
 def step_sizes(policy: Policy, counts: Integers) -> Contribution:
@@ -66,13 +74,36 @@ async def choose_chains(
             small[line, :, start, end] = kinds
         thinned = await occupied(party, steps[:, small]) * len(candidates)
 
-    joined, last = candidates.copy(), [0] * len(candidates)
-    for end, lines in enumerate(candidates.T & np.array(thinned, np.bool_), 1):
-        tried = [(line, last[line], end) for line in np.flatnonzero(lines).tolist()]
-        await judge(tried)
-        for step in tried:
-            if known[step].any():
-                joined[step[0], end - 1] = False
-            else:
-                last[step[0]] = end
+    # Each line goes on as far as the verdicts reach. A step that is too short is then tried with later ends at
+    # once, which tells little more than trying them in turn: a longer step is as a rule safe if a shorter one is.
+    joined, last, waiting = (
+        candidates.copy(),
+        [0] * len(chains),
+        [own[1:] * thinned[at] for at, own in enumerate(chains)],
+    )
+    while any(waiting):
+        for line, ends in enumerate(waiting):
+            while ends and (step := (line, last[line], ends[0])) in known:
+                if known[step].any():
+                    joined[line, ends.pop(0) - 1] = False
+                else:
+                    last[line] = ends.pop(0)
+        await judge([(line, last[line], end) for line, ends in enumerate(waiting) for end in ends[:_ENDS_AT_ONCE]])
     return joined
+
+
+async def merge_steps(shown: Bools, failing: Callable[[Bools, Bools], Awaitable[Bools]]) -> Bools:
+    """Merges each step that fails with the next ones. After a few tries, a line ends before the first that still does.
+
+    `failing` takes the times of each line, and those among them whose steps it is to judge.
+    """
+    asked = shown
+    for merged in (*_MERGES, shown.shape[1]):
+        if not asked.any():
+            break
+        failed = await failing(shown, asked) & asked
+        ranks = shown.cumsum(axis=1)
+        last_failed = np.maximum.accumulate(np.where(failed, ranks, -merged), axis=1)
+        kept = shown & (ranks - last_failed >= merged)
+        shown, asked = kept, kept & (latest(kept) != latest(shown))[:, :-1]
+    return shown

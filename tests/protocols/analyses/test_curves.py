@@ -69,7 +69,7 @@ def test_round_times_are_merged_until_each_has_enough_events(study, memory):
     for sex, people in study.pooled.groupby("sex"):
         own = [row for row in rows if row.group == sex]
         times = [row.time for row in own]
-        assert 3 < len(times) < 19 and all(time % 20 == 0 for time in times)
+        assert 3 < len(times) < 19 and all(time % 10 == 0 for time in times)
         assert np.histogram(people.days[people.cause == "other"] - 0.5, [-1, *times, 999])[0].min() >= 5
     expected = ask_r(study, {0: r_curve(formula, times)}, r_survival.CURVES)[0]["rows"][len(times) :]
     np.testing.assert_allclose([row.survival for row in own], [row["survival"] for row in expected], rtol=1e-10)

@@ -16,6 +16,7 @@ VARIABLES = {
     "serial": cohort.number(0, 10**4, 0),
     "age": cohort.number(0, 110, 2),
     "sex": cohort.category("male", "female"),
+    "stage": cohort.category("local", "regional", "distant"),
     "diagnosis": {"type": "date"},
     "days": cohort.number(0, 1200, 0) | {"unit": "days"},
     "months": cohort.number(0, 40, 0) | {"unit": "months"},
@@ -47,6 +48,7 @@ def patients(n=900, seed=3):
     columns = {"age": age, "sex": sex, "days": days, "months": -(-days // 30), "death": (death <= leaving) * 1}
     return pd.DataFrame(columns).assign(
         serial=np.arange(n),
+        stage="local",
         site=[f"site-{at % 3 + 1}" for at in range(n)],
         diagnosis=(np.datetime64("2003-01-01") + rng.integers(0, 2000, n)).astype(str),
         start=rng.integers(0, 9, n) * (rng.random(n) < 0.5),
@@ -160,3 +162,28 @@ def test_what_cannot_be_estimated_says_why(tmp_path, fields, words):
     memory = MemoryConsortium(cohort.deal(tmp_path, patients(90), VARIABLES), FORGETFUL)
     with pytest.raises(smpc.InvalidRequest, match=words):
         memory.run("net_survival", **{"formula": "Surv(months, death) ~ 1", **PLACED} | fields)
+
+
+def test_a_registry_paper_with_nearly_complete_follow_up_has_exact_curves_and_full_risk_tables(tmp_path):
+    frame, rng = patients(3000), np.random.default_rng(5)
+    frame["stage"] = rng.choice(["local", "regional", "distant"], len(frame))
+    hazard = frame.stage.map({"local": 0.15, "regional": 0.3, "distant": 0.6}) + rate(frame.age, frame.sex)
+    days = np.ceil(365 * rng.exponential(1 / hazard.to_numpy(float))).astype(int)
+    frame = frame.assign(days=np.minimum(days, 1200), death=(days <= 1200) * 1)
+    frame.loc[:2, ["days", "death"]] = [[9, 0], [22, 0], [400, 0]]
+    memory, curve = registry(tmp_path, frame, {})[1], {"times": [365, 1095], **PLACED}
+    period = {"period": "year(diagnosis) >= 2006"}
+    assert not memory.run("table_one", variables=["age", "stage"], by="sex").approximate
+    curves = [
+        memory.run("net_survival", formula="Surv(days, death) ~ sex", **PLACED),
+        memory.run("net_survival", formula="Surv(days, death) ~ stage", **curve),
+        memory.run("net_survival", formula="Surv(days, death) ~ period", define=period, **curve),
+        memory.run("net_survival", formula="Surv(days, death) ~ 1", standard="ICSS1", **curve),
+    ]
+    for each in curves:
+        assert not each.approximate and all(row.survival for row in each.rows)
+        assert all(cell.n_risk or cell.about for cell in each.risk_table)
+    assert len(curves[0].rows) > 40
+    model = memory.run("excess_hazard", formula="Surv(days, death) ~ sex + stage", intervals=[0, 365, 1095], **PLACED)
+    distant = next(each for each in model.coefficients if each.term == "stagedistant")
+    assert distant.ratio_low < 4 < distant.ratio_high

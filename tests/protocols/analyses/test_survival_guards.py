@@ -160,7 +160,7 @@ def test_numbers_at_risk_that_were_hidden_are_not_shown_exactly_at_other_times(t
     files, codebook = demo_data.write(tmp_path)
     consortium = MemoryConsortium(cohort.Study(None, {}, files, codebook))
     request = {"formula": "Surv(years, died) ~ stage", "where": "age >= 65"}
-    first = consortium.run("kaplan_meier", **request)
+    first = consortium.run("kaplan_meier", **request, times=list(range(1, 11)))
     hidden = {row.group for row in first.rows if row.time == 5 and row.n_risk is None}
     later = consortium.run("kaplan_meier", **request, times=[1, 5, 10])
     shown = {row.group for row in later.rows if row.time == 5 and row.n_risk is not None}
