@@ -5,6 +5,7 @@ A value of None is hidden, unless its line says otherwise. The drawer marks it, 
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
@@ -211,7 +212,9 @@ def table_times(curves: Sequence[Curve], most: int = 10, apart: float = 0) -> li
         return []
     start, end = min(0 if curves[0].from_zero else times[0], times[0]), times[-1]
     tabled = sorted({time for curve in curves for time in curve.at_risk if start <= time <= end})
-    if tabled and not set(times) <= set(tabled):  # a finer curve comes with round times for its table
+    gaps = [later - earlier for earlier, later in itertools.pairwise([start, *tabled])]
+    even = 0 < len(gaps) <= most and max(gaps) < 1.05 * min(gaps)  # as years are, in days
+    if even or (tabled and not set(times) <= set(tabled)):  # a finer curve comes with round times for its table
         columns = sorted({*[start] * curves[0].from_zero, *tabled})
         return columns[:: math.ceil(len(columns) / (most + 1))]
     later, least = [time for time in tabled or times if time > start], (end - start) / most

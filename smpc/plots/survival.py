@@ -89,7 +89,7 @@ def _overlaid(chart: Chart, panels: Sequence[Sequence[Curve]], span: float) -> t
             else _draw_curve(top, curve, at, len(curves) <= _MOST_BANDS)
             for at, curve in enumerate(curves)
         ]
-        widest = canvas.inches_across(show(each.n) for each in curves) + 0.12
+        widest = canvas.inches_across(each.at_risk_text(time) for each in curves for time in (0, *each.about)) + 0.12
         columns = table_times(curves, min(10, int(5 / widest)), widest / 5 * span)
         known = [time for time in columns if any(each.number_at_risk(time) is not None for each in curves)]
         if counted:
@@ -145,17 +145,19 @@ def draw_curves(chart: Chart, curves: Sequence[Curve]) -> Figure:
     steps = "The curves are estimated at the released times, and drawn level in between."
     if max(map(len, panels.values())) > _MOST_OVERLAID or len(panels) > 4:
         figure, grid = _apart(curves, end)
+        scales = [list(curves)] * len(grid)
         notes = [steps, chart.test and f"{chart.test}."]
     else:
         figure, grid = _overlaid(chart, list(panels.values()), end - start)
+        scales = [*panels.values()]  # a rare cause would be flat on the scale of a common one
         stepped = [own for own in panels.values() if not _is_sparse(own)]
         crowded = any(len(own) > _MOST_BANDS for own in stepped)
         notes = [steps * bool(stepped), "With so many groups, the intervals are not drawn." * crowded]
         grid[0].set_title(chart.test, loc="right", fontsize=canvas.SIZE)
     margin = 0.03 * (end - start) or 1
-    for axes in grid:
-        axes.set(xlim=(start - margin, end + margin), ylim=_value_range(curves))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=None if _value_range(curves)[1] < 0.2 else 0))
+    for axes, own in zip(grid, scales, strict=True):
+        axes.set(xlim=(start - margin, end + margin), ylim=_value_range(own))
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=None if _value_range(own)[1] < 0.2 else 0))
         _label_axes(axes, curves[0].axis_label, curves[0].value_label)
     return canvas.finished(figure, chart.title, [*chart.notes, *notes])
 

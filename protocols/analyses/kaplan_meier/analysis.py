@@ -245,15 +245,15 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             field = field_with(2 * fixed.precision + people_bits + 24 + MASK_ROOM)
             by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field.bits))["counts"]
             fit, counts = await curves.product_limit(fixed, by_time[0], by_time[1], people_bits), by_time[-2:]
-        shares["survival"], shares["variance"], bits = await curves.at_times(
-            fixed, fit, steps.up_to, shown.estimates, people_bits
+        (shares["median"], exists), (shares["survival"], shares["variance"], bits) = await party.together(
+            lambda: self._medians(party, fixed, fit, counts, median, people_bits),
+            lambda: curves.at_times(fixed, fit, steps.up_to, shown.estimates, people_bits),
         )
         if self._mean:
             area, variance = await self._mean.estimate(fixed, fit)
             shares["area"], shares["area variance"], _ = await curves.finish(
                 fixed, area * means, variance * means, people_bits
             )
-        shares["median"], exists = await self._medians(party, fixed, fit, counts, median, people_bits)
         robust = bool(self._weighted and self._weighted.robust)
         public = {"shown": (*shown, exists), "bits": bits, "means": means, "robust": robust}
         return Release(shares, public, suppressed=shown.hides or bool(self._mean and not means.all()))

@@ -127,7 +127,7 @@ class NetSurvival(Analysis[NetSurvivalRequest]):
         shares = {"risk sets": group_sizes(site.policy, at_risk[:, steps.grid.points_before(steps.times)])}
         if self._steps_by_band:
             deaths = between(events_by(sets.event_counts.reshape(sets.shape), steps.up_to)[:, :-1])
-            deaths //= 1 if self._lopsided else steps.room(site)
+            deaths = (deaths // (1 if self._lopsided else steps.room(site))).astype(np.int64)
             shares["band steps"] = step_sizes(site.policy, deaths.reshape(-1, len(self._standard), *deaths.shape[1:]))
         return shares
 

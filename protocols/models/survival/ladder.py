@@ -14,6 +14,7 @@ another group hides the time too, as a cover does in a table.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -56,9 +57,12 @@ class Ladder:
         self._first = max(first, 0) if self._last > 0 else first  # the time between two dates is seldom negative
         unit = (follow_up.stop.unit or follow_up.stop.label).lower().removesuffix("s")
         self._year, steps, rungs = _CALENDARS.get(unit if 0 <= self._first <= 1 else "", (1, (), ()))
+        powers = range(
+            min(math.floor(math.log10(grid.step)), 0), max(math.ceil(math.log10(grid.step * grid.size)), 0) + 2
+        )
 
         def sizes(digits: tuple[int, ...], within_a_year: tuple[int, ...]) -> list[Fraction]:
-            decimals = (digit * Fraction(10) ** power for power in range(-16, 30) for digit in digits)
+            decimals = (digit * Fraction(10) ** power for power in powers for digit in digits)
             every = [*(each * self._year if each >= 1 else each for each in decimals), *map(Fraction, within_a_year)]
             return sorted(each for each in every if each >= grid.step)
 
@@ -95,8 +99,8 @@ class Ladder:
 
     def _cuts(self, low: Fraction, high: Fraction, least: float) -> Iterator[tuple[Fraction, ...]]:
         """In order of time. No part is shorter than `least`."""
-        for rung in reversed(self._rungs):
-            if (low // rung + 1) * rung < high and (high - low) % rung == low % rung == 0:
+        for rung in reversed(self._rungs[: bisect.bisect_left(self._rungs, high - low)]):
+            if high % rung == low % rung == 0:
                 cut = (low + high) / 2 // rung * rung
                 if cut - low >= least:
                     yield from self._cuts(low, cut, least)

@@ -48,10 +48,9 @@ from protocols.sharing.encoding import counts
 
 MOST_TIMES = 200
 MOST_ROWS = 2_500
-_MOST_STEPS, _MOST_STEPS_IN_ALL = 60, 128
+_MOST_STEPS, _MOST_STEPS_IN_ALL = 60, 180
 """By default, in a line and in all groups. A plot shows no more, and each makes the history's later tests slower."""
-_ROOM = 2
-"""So many safe groups must leave in a default step, so that later curves can divide its people in other ways."""
+_PEOPLE_FOR_ROOM = 100
 _ROW_BITS = (10, 14, 18, 22, 30)
 """The precision depends on the number of rows. The parties learn only the first of these powers of two above it."""
 _HEAVIER_BITS = 3  # by which the sum of the weights may exceed the rows
@@ -174,7 +173,7 @@ class Steps(Part):
         steps = np.stack(np.broadcast_arrays(between(events), rest[:, None]), axis=1)
         if not self._given:
             exits = events_by(self._events.sum(axis=0), self.up_to[self.tabled]).repeat(self.causes, axis=0)
-            sizes = np.minimum(between(events), between(exits) // room)
+            sizes = np.minimum(between(events), between(exits) // room).astype(np.int64)
             steps[:, 0, :, :-1], steps[:, 1, :, :-1] = sizes[..., :-1], sizes[:, None, :-1, -1]
         self._at_risk, risk_steps = numbers_at_risk(sets, self.times[self.tabled])
         self._totals = np.vstack([rows, by_group[..., -1].T])
@@ -183,7 +182,9 @@ class Steps(Part):
             return np.diff(events_by(table, self._sides.ravel())[:, 1:-1].reshape(len(table), -1, 3))
 
         left = on_each_side(leaving)
-        cuts = np.minimum(on_each_side(by_line), left.repeat(self.causes, axis=0) // room)[:, ~self.tabled]
+        cuts = np.minimum(on_each_side(by_line), left.repeat(self.causes, axis=0) // room).astype(np.int64)[
+            :, ~self.tabled
+        ]
         return {
             "event steps": step_sizes(site.policy, steps),
             "risk steps": step_sizes(site.policy, risk_steps),
@@ -196,9 +197,14 @@ class Steps(Part):
             "events so far": comparable_counts(site, events_by(by_line, self.up_to)),
         }
 
-    def room(self, site: Site) -> int:
-        """How many safe groups must leave in a step."""
-        return _ROOM if site.policy.check_differencing and not self._given else 1
+    def room(self, site: Site) -> float:
+        """How many of a site's people must leave in a default step for each that the rule on safe groups counts.
+
+        With twice as many, later curves can divide a step in other ways. A small study has none to spare.
+        """
+        if self._given or not site.policy.check_differencing:
+            return 1
+        return min(max(site.people.count(self.groups.population) / _PEOPLE_FOR_ROOM, 1), 2)
 
     def events_of_each_cause(self, copies: Copies | None = None) -> Integers:
         """By group, cause and point of the grid."""
