@@ -99,7 +99,8 @@ class _Cycles:
     """
 
     def __init__(self, small: Bools, hidden: Bools, sizes_known: bool) -> None:
-        self._is_total = is_total = np.zeros(small.shape, np.bool_)
+        is_total: Bools = np.zeros(small.shape, np.bool_)
+        self._is_total = is_total
         is_total[-1], is_total[:, -1] = True, True
         rise = np.where(small, _SMALL_COST, np.where(hidden, 0.0, np.where(is_total, _TOTAL_COST, _CELL_COST)))
         rise[small & is_total] = 0
