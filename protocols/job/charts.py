@@ -154,6 +154,14 @@ class Trend(NamedTuple):
     heading: str
 
 
+class Agreement(NamedTuple):
+    """Shares that would lie on the diagonal if they were as expected."""
+
+    points: Sequence[tuple[float, float, float, float]]
+    """What is expected, what is observed, and the interval's ends."""
+    axis_labels: tuple[str, str]
+
+
 class Band(NamedTuple):
     """Smooth curves with pointwise intervals, which all pass through no effect at `reference`."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from protocols.job.analysis import AnalysisResult
 from protocols.job.charts import (
+    Agreement,
     Areas,
     Band,
     Bars,
@@ -62,7 +63,13 @@ def _lines(panel: object) -> list[bool]:
             return [each is not None for each in panel.series[0]]
         case Triangle():
             return [any(each is not None for each in panel.values.values())]
-        case Curve(points=content) | Areas(bins=content) | Trend(values=content) | Band(curves=content):
+        case (
+            Agreement(points=content)
+            | Curve(points=content)
+            | Areas(bins=content)
+            | Trend(values=content)
+            | Band(curves=content)
+        ):
             return [bool(content)]
         case Flow():
             return [True]
@@ -71,10 +78,10 @@ def _lines(panel: object) -> list[bool]:
 
 def draw(result: AnalysisResult, captions: Captions, name: str, scope: Sequence[str]) -> Plot:
     """Without its title and notes, which it carries as text. `scope` says whom the result covers, and how exactly."""
-    from smpc.plots import bands, flows, forests, histogram, listings, survival, triangle
+    from smpc.plots import agreement, bands, flows, forests, histogram, listings, survival, triangle
 
     drawers: dict[type, Any] = {Forest: forests.draw, Areas: histogram.draw, Triangle: triangle.draw, Flow: flows.draw}
-    drawers |= {Curve: survival.draw_curves, Trend: survival.draw_trends, Band: bands.draw}
+    drawers |= {Curve: survival.draw_curves, Trend: survival.draw_trends, Band: bands.draw, Agreement: agreement.draw}
     chart = chart_of(result, captions, name)
     drawer = drawers.get(type(chart.panels[0]), listings.draw)
     notes = [*(marked_sentence(each, result.approximate) for each in chart.notes), *scope]

@@ -30,7 +30,7 @@ REQUESTS = {
     "quality": {"variables": ["age", "bmi"], "by_site": True},
     "correlation": {"variables": ["age", "one", "sbp"]},
     "rates": RATES | {"standard": [{"age": 0, "weight": 1}, {"age": 60, "weight": 1}], "reference": [{"rate": 50}]},
-    "glm": {"formula": "died ~ age + twin + odd", "family": "binomial", "where": COMMON},
+    "glm": {"formula": "died ~ age + twin + odd", "family": "binomial", "where": COMMON, "calibration": True},
     "gee": {"formula": "died ~ age + odd", "family": "binomial", "where": COMMON},
     "mixed": {"formula": "died ~ age + sex + (1 | site)", "family": "binomial"},
     "propensity": {"treatment": "smoker ~ age + sex", "formula": "sbp"},

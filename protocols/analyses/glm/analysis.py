@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from protocols.analyses.glm import marginal
+from protocols.analyses.glm import calibration, marginal
 from protocols.analyses.glm.categories import MultinomialLogit, ProportionalOdds
 from protocols.analyses.glm.concordance import Concordance, read_concordance
 from protocols.analyses.glm.imputed import ImputedGlm
@@ -58,6 +58,7 @@ class Glm(Analysis[GlmRequest]):
             return Disclosure(result + self._categories.disclosure, openings.LIKELIHOOD, [openings.ROUNDS])
         result += self._estimands.disclosure
         opens = openings.GLM | (marginal.OPENINGS if self._marginal else {})
+        opens |= calibration.OPENINGS if self._calibration else {}
         opens |= self._concordance.openings if self._concordance else {}
         return Disclosure(result, opens, [openings.ROUNDS, "With robust errors, the estimates' pooled covariance."])
 
@@ -95,6 +96,7 @@ class Glm(Analysis[GlmRequest]):
         )
         self._marginal = marginal.Standardisation(self._estimation, request.marginal) if request.marginal else None
         self._concordance = Concordance(self._estimation) if request.concordance else None
+        self._calibration = calibration.Calibration(self._estimation) if request.calibration else None
 
     async def at_parties(self, party: Party) -> Release:
         if self._imputed:
@@ -106,7 +108,7 @@ class Glm(Analysis[GlmRequest]):
         fit = await self._estimation.run(party)
         further = {"marginal": await self._marginal.find(party, fit)} if self._marginal else {}
         release = Release(public=fit._asdict() | further, suppressed=Effects(*fit.effects).hidden)
-        return joined(release, await self._concordance.release(party)) if self._concordance else release
+        return joined(release, *[await each.release(party) for each in (self._concordance, self._calibration) if each])
 
     def finish(self, released: Released) -> GlmResult:
         if self._imputed:
@@ -114,6 +116,7 @@ class Glm(Analysis[GlmRequest]):
         if self._categories:
             return _of_categories(self.request, self._categories.outcome, **released.public)
         public = dict(released.public)
+        edges = public.pop("edges", None)
         standardised = [marginal.Standardised(*each) for each in public.pop("marginal", ())]
         fit, request, family = GlmEstimates(**public), self.request, self._model.response.family
         df = fit.df_residual if family.estimates_dispersion and not request.robust else None
@@ -144,6 +147,7 @@ class Glm(Analysis[GlmRequest]):
             tests=list(self._tests(fit)),
             predictions=list(self._predictions(fit, wald)),
             concordance=read_concordance(released),
+            calibration=calibration.read_calibration(released, edges, Wald(request.conf_level)),
             **_marginal_fields(standardised, wald),
             **effects,
         )
@@ -205,7 +209,7 @@ def _marginal_fields(standardised: Sequence[marginal.Standardised], wald: Wald) 
 def _category_model(plan: Plan, request: GlmRequest) -> ProportionalOdds | MultinomialLogit | None:
     if request.family not in ("ordinal", "multinomial"):
         return None
-    lacking = {"robust", "cluster", "tests", "predict", "marginal", "concordance"} | (
+    lacking = {"robust", "cluster", "tests", "predict", "marginal", "concordance", "calibration"} | (
         {"link"} if request.link != "logit" else set()
     )
     if request.family == "multinomial":

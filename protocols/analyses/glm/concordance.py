@@ -12,7 +12,7 @@ from protocols.descriptive.ranks.midranks import Midranks, one_person_apart
 from protocols.descriptive.ranks.scales import DecimalGrid
 from protocols.disclosure.history.claims import Claim
 from protocols.errors import InvalidRequest
-from protocols.formula.factors import Quantity
+from protocols.formula.factors import Quantity, Split
 from protocols.formula.variables import Variable, possible_values
 from protocols.job.analysis import Part, Release, Released, Shares, site_step
 from protocols.job.party import Party
@@ -28,7 +28,7 @@ _STEPS = 1 << 13
 _ROUNDING = 1e-11
 
 
-class _Steps:
+class RiskSteps:
     """Each row's place on a rising scale of risk. It holds no rows."""
 
     trial: Trial
@@ -51,21 +51,27 @@ def _every_combination(variables: Mapping[str, Variable]) -> Block | None:
     return next(Rows(size, dict(zip(variables, columns, strict=True))).blocks())
 
 
+def outcome_classes(estimation: GlmEstimation, option: str) -> Split:
+    model, response = estimation.model, estimation.specification.response
+    classes = [*response.splits, *filter(None, [response.success])]
+    if not response.family.binary or len(classes[0].levels) != 2 or model.weights or model.stratified:
+        raise InvalidRequest(
+            f"`{option}` is for an outcome that is a flag, a condition or two levels, with no weights or "
+            "strata(site). Leave it out."
+        )
+    return classes[0]
+
+
 class Concordance(Part):
     def __init__(self, estimation: GlmEstimation) -> None:
         model, response = estimation.model, estimation.specification.response
         super().__init__(model.plan)
-        classes = [*response.splits, *filter(None, [response.success])]
-        if not response.family.binary or len(classes[0].levels) != 2 or model.weights or model.stratified:
-            raise InvalidRequest(
-                "`concordance` is for an outcome that is a flag, a condition or two levels, with no weights or "
-                "strata(site). Leave it out."
-            )
-        self._estimation, self._steps = estimation, _Steps()
+        classes = outcome_classes(estimation, "concordance")
+        self._estimation, self._steps = estimation, RiskSteps()
         self._inputs = inputs = variables_of([*model.formula.factors, *model.formula.offsets])
         risk = Quantity(" + ".join(term.label for term in model.formula.terms), inputs, self._steps)
         self._ranks = Midranks(
-            self.plan, Partition(model.population, (classes[0],)), [risk], [DecimalGrid((0, _STEPS), 0)]
+            self.plan, Partition(model.population, (classes,)), [risk], [DecimalGrid((0, _STEPS), 0)]
         )
         self.openings = self._ranks.openings
         form = f"concordance of {response.factor.label} and {risk.label}"

@@ -32,6 +32,8 @@ class _GlmFit(ModelRequest):
     """Categories or flags among the terms: the mean outcome if everyone had each level, and their contrasts."""
     concordance: bool = False
     """For a binary outcome, the area under the ROC curve."""
+    calibration: bool = False
+    """For a binary outcome, the observed against the predicted risk, in about ten bins of the prediction."""
 
 
 class GlmRequest(ImputingRequest, EffectsRequest, _GlmFit):

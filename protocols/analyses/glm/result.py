@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from protocols.analyses.glm.request import Profile
 from protocols.job.analysis import Record
-from protocols.job.charts import Captions, Chart, Forest, ForestLine, interval_name
+from protocols.job.charts import Agreement, Captions, Chart, Forest, ForestLine, interval_name
 from protocols.job.report import HIDDEN, Grid, Report, show, show_interval, show_p
 from protocols.models.effects.results import EffectsResult
 from protocols.models.imputation.rubin import Imputation, ImputedCoefficient, people_analysed
@@ -56,6 +56,18 @@ class MarginalEffect(Coefficient):
     """The estimate is a level's standardised mean less that of the first level, and the ratio is of the same two."""
 
 
+class CalibrationBin(Record):
+    above: float
+    up_to: float
+    """The bin has those whose predicted risk lies between these two."""
+    n: int
+    events: int
+    predicted: float
+    observed: float
+    conf_low: float
+    conf_high: float
+
+
 class GlmResult(EffectsResult):
     main_table = "coefficients"
 
@@ -89,6 +101,8 @@ class GlmResult(EffectsResult):
     marginal_effects: list[MarginalEffect] | None = None
     concordance: float | None = None
     """The area under the ROC curve, if it was asked for and need not be hidden."""
+    calibration: list[CalibrationBin] | None = None
+    """Likewise."""
     imputation: Imputation | None = None
     """With it, the deviances are means over the imputations."""
 
@@ -114,7 +128,7 @@ class GlmResult(EffectsResult):
             parts += self._prediction_table()
         if self.concordance is not None:
             parts.append(f"Area under the ROC curve {self.concordance:.3f}.")
-        parts += [*self._marginal_tables(), *self.effect_tables()]
+        parts += [*self._calibration_table(), *self._marginal_tables(), *self.effect_tables()]
         errors = f", {robust_errors(self.clustered)}" * self.robust
         return Report(f"{self.formula}  ({self.family}, {self.link} link{errors})", parts)
 
@@ -130,6 +144,18 @@ class GlmResult(EffectsResult):
         if self.theta is not None:
             return f"{text} Theta {show(self.theta)} (SE {show(self.theta_std_error, absent='NA')})."
         return text if self.dispersion in (1, None) else f"{text} Dispersion {show(self.dispersion)}."
+
+    def _calibration_table(self) -> Iterator[Grid]:
+        rows = [
+            [
+                f"{100 * each.above:g}% to {100 * each.up_to:g}%",
+                *map(show, (each.n, each.events, each.predicted, each.observed)),
+                show_interval(each.conf_low, each.conf_high, ""),
+            ]
+            for each in self.calibration or ()
+        ]
+        if rows:
+            yield Grid(["Risk", "n", "Events", "Predicted", "Observed", interval_name(self.conf_level)], rows)
 
     def _marginal_tables(self) -> Iterator[Grid]:
         if self.marginal_means is None or self.marginal_effects is None:
@@ -174,6 +200,9 @@ class GlmResult(EffectsResult):
         further += "\nMeans were standardised to all the people, with errors by the delta method." * bool(
             self.marginal_means
         )
+        further += "\nCalibration was assessed in bins near the deciles of risk, with Wilson intervals." * bool(
+            self.calibration
+        )
         further += self.imputation.methods() if self.imputation else ""
         return f"{self.ratio_name or 'Coefficient'}s come from {model}, with Wald intervals{errors}.{further}"
 
@@ -186,6 +215,12 @@ class GlmResult(EffectsResult):
             for heading, own in self._equations.items()
         ]
         return chart._replace(panels=forests)
+
+    def plot_calibration(self, captions: Captions) -> Chart:
+        points = [(each.predicted, each.observed, each.conf_low, each.conf_high) for each in self.calibration or ()]
+        note = f"n = {show(self.n)}. Bins of the predicted risk, with the {interval_name(self.conf_level)} of each."
+        panel = Agreement(points, ("Predicted risk", "Observed risk"))
+        return Chart(captions.model_title("Calibration", self.formula), [panel], [note])
 
     def plot_predictions(self, captions: Captions) -> Chart:
         lines = []

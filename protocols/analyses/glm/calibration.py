@@ -1,0 +1,166 @@
+"""Observed against predicted risk, in about ten bins of the prediction.
+
+An analyst cannot choose an edge. The edges are the deciles of risk, rounded up to a fixed grid, and bins are merged until
+each has a safe group of either outcome. The parties see only those verdicts. Who is in a bin is known only after the fit,
+so the bins enter the history in a record of their own. If that fails, only their numbers have noise.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from protocols.analyses.glm.concordance import RiskSteps, outcome_classes
+from protocols.analyses.glm.result import CalibrationBin
+from protocols.arrays import Floats, Integers
+from protocols.disclosure.concentration import Concentration, not_one
+from protocols.disclosure.groups import decide, group_sizes, small
+from protocols.disclosure.history.check import History
+from protocols.disclosure.history.claims import Claim
+from protocols.errors import InvalidRequest
+from protocols.formula.factors import Split
+from protocols.job.analysis import Part, Release, Released, Shares, site_step
+from protocols.job.party import Party
+from protocols.job.people import Group, variables_of
+from protocols.job.site import Site
+from protocols.models.glm.estimation import GlmEstimation
+from protocols.models.inference import Wald
+from protocols.mpc.comparison import is_negative
+from protocols.rows import Block
+from protocols.sharing.encoding import COUNTS, REALS, counts, reals, to_floats
+
+VERDICT = "verdict: bins of risk"
+OPENINGS = {VERDICT: "The deciles of the predicted risk, on a fixed grid, and which runs of them have a small class."}
+_BINS = 10
+_TAIL = np.array([1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 50, 60]) / 1000
+_GRID = np.concatenate([_TAIL, np.arange(3, 38) / 40, 1 - _TAIL[::-1]]).round(3)
+_KEPT_BITS = 24  # of each coefficient's part in the predictor, so that a repeat has the same bins
+
+
+def _risks(steps: RiskSteps, block: Block) -> Floats:
+    return steps.trial.family.link.inverse(steps.etas(block))[0]
+
+
+def _bins(steps: RiskSteps, edges: Floats, block: Block) -> Integers:
+    """Also of the rows that lack a value, which the model's population leaves out."""
+    return np.asarray(edges.searchsorted(_risks(steps, block)), np.int64)
+
+
+def _tally(steps: RiskSteps, edges: Floats, classes: Split, block: Block) -> Floats:
+    risks, events = _risks(steps, block), classes.codes(block)
+    bins = edges.searchsorted(risks)
+    return np.array([np.bincount(bins, each, len(edges) + 1) for each in (1 - events, events, risks, risks * risks)])
+
+
+class Calibration(Part):
+    def __init__(self, estimation: GlmEstimation) -> None:
+        super().__init__(estimation.model.plan)
+        if self.plan.codebook.several_rows:
+            raise InvalidRequest("`calibration` needs one row for a person. Use a data set that has one.")
+        self._estimation, self._classes = estimation, outcome_classes(estimation, "calibration")
+        self._history, self._concentration = History(self.plan, self.claims, adds_noise=True), Concentration(self.plan)
+        self._steps = RiskSteps()
+
+    def claims(self, solution: Floats, edges: Floats, noisy: bool) -> Iterator[Claim]:
+        """The events are sums of the outcome over the bins. The sizes and risks are further sums of the covariates."""
+        model, fit = self._estimation.model, hashlib.sha256(solution.tobytes() + edges.tobytes()).hexdigest()[:16]
+        inputs, names = variables_of([*model.formula.factors, *model.formula.offsets]), map(str, [*edges, 1])
+        bins = Split(f"risk by {fit}", inputs, tuple(names), functools.partial(_bins, self._steps, edges))
+        everyone, terms = Group(model.population), " + ".join(term.label for term in model.formula.terms)
+        for level in range(len(bins.levels)):
+            yield Claim(everyone.having(bins, [level]), self._classes.variables, partial=True)
+        yield Claim(everyone, inputs, (f"bins of {terms}",), partial=True, intricate=noisy or model.has_a_dial)
+
+    # At a site
+
+    def _table(self, edges: Floats) -> Floats:
+        """For each bin: those without the outcome and with it, their risks, and the squares of those."""
+        members = self._estimation.model.members
+        tables = members.rows.map(functools.partial(_tally, self._steps, edges, self._classes), members.mask)
+        return np.asarray(sum(tables, np.zeros((4, len(edges) + 1))))
+
+    @site_step
+    def count_on_grid(self, site: Site, solution: Floats) -> Shares:
+        self._steps.trial = self._estimation.fitted(solution).without_noise()
+        site.record = f"{site.record}/calibration"
+        return {"people": counts(self._table(_GRID)[:2].sum(0))}
+
+    @site_step
+    def count_runs(self, site: Site, edges: Floats) -> Shares:
+        before = np.pad(self._table(edges)[:2].cumsum(1), ((0, 0), (1, 0)))
+        starts, ends = np.triu_indices(len(edges) + 2, 1)
+        return {"sizes": group_sizes(site.policy, (before[:, ends] - before[:, starts]).astype(np.int64))}
+
+    @site_step
+    def add_up(self, site: Site, edges: Floats) -> Shares:
+        table, ends = self._table(edges), np.concatenate([[0], edges, [1]])
+        classes, (risks, squares) = table[:2], table[2:]
+        guard = self._concentration.declare(risks, np.inf, lambda: squares, not_one(site.policy))
+        if site.noise:
+            # As if people had come or gone, anywhere in the bin.
+            extra = site.noise.counts("bins", classes.shape)
+            spread = np.diff(ends) / 2 * site.noise.reals("risks", risks.shape)
+            middles = np.where(classes.any(axis=0), risks / np.maximum(classes.sum(0), 1), (ends[1:] + ends[:-1]) / 2)
+            classes, risks = classes + extra, risks + extra.sum(0) * middles + spread
+        return {"classes": counts(classes), "risks": reals(risks), **guard}
+
+    # At the parties
+
+    async def release(self, party: Party) -> Release:
+        """Last of all, since it changes the job's record and noise."""
+        estimation, before, repeated = self._estimation, party.approximation, party.repeated
+        if estimation.model.screened.fractional:
+            raise InvalidRequest("`calibration` is for an outcome of 0 or 1, and this has other values. Leave it out.")
+        exponents = np.frexp(estimation.basis.reach_of_z)[1] + _KEPT_BITS
+        solution = np.ldexp(np.rint(np.ldexp(estimation.solution, exponents)), -exponents) + 0.0
+        edges = await self._edges(party, solution)
+        party.start_afresh()
+        own = await self._history.record(party, solution=solution, edges=edges, noisy=bool(before.affected))
+        affected = before.affected or own.affected[:1]
+        party.approximation = own._replace(affected=affected, variance=max(own.variance, before.variance))
+        party.repeated &= repeated
+        pooled = await party.sum(self.add_up, edges=edges)
+        if await self._concentration.find_in(party, pooled, np.full(len(edges) + 1, not_one(party.policy))):
+            return Release(suppressed=True)
+        return Release({"bins": pooled["classes"], "risks": pooled["risks"]}, {"edges": edges})
+
+    async def _edges(self, party: Party, solution: Floats) -> Floats:
+        below = (await party.sum(self.count_on_grid, solution=solution))["people"].cumsum(0)
+        margins = below[None, :-1] * _BINS - below[-1:, None] * np.arange(1, _BINS)[:, None]
+        short = await is_negative(party.engine, margins, COUNTS.pooled_bits + _BINS.bit_length())
+        places = np.unique(await party.engine.reveal(VERDICT, short.sum(1)))
+        edges = _GRID[places[places < len(_GRID)]]
+
+        sizes = (await party.sum(self.count_runs, edges=edges))["sizes"]
+        (unsafe,) = await decide(party, VERDICT, small(party.policy, sizes))
+        last = len(edges) + 1
+        safe = dict(zip(itertools.combinations(range(last + 1), 2), ~unsafe.any(axis=0), strict=True))
+        cuts = [0]
+        for end in range(1, last):
+            cuts += [end] * bool(safe[cuts[-1], end] and safe[end, last])
+        return np.asarray(edges[np.array(cuts[1:], np.int64) - 1])
+
+
+def read_calibration(released: Released, edges: Sequence[float] | None, wald: Wald) -> list[CalibrationBin] | None:
+    if edges is None:
+        return None
+    risks, rows = to_floats(released.integers["risks"], REALS.fraction_bits), []
+    for (low, high), classes, risk in zip(
+        itertools.pairwise([0, *edges, 1]), released.integers["bins"].T.tolist(), risks, strict=True
+    ):
+        others, events = (max(each, 1) for each in classes)
+        n, noise = others + events, released.approximation.variance
+        share = events / n
+        # Wilson's interval, for as many people as would have the same variance with no noise.
+        spread = wald.critical**2 / n * (1 + noise * (share**2 + (1 - share) ** 2) / (events * (1 - share)))
+        margin = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
+        lower, upper = ((share + spread / 2 + each) / (1 + spread) for each in (-margin, margin))
+        predicted = min(max(risk / max(sum(classes), 1), low), high) if noise else risk / n
+        numbers = {"predicted": predicted, "observed": share, "conf_low": lower, "conf_high": upper}
+        rows.append(CalibrationBin(above=low, up_to=high, n=n, events=events, **numbers))
+    return rows

@@ -1,0 +1,82 @@
+"""Calibration by bins against R by hand, and what keeps a bin from being aimed."""
+
+import numpy as np
+import pytest
+
+import smpc
+from tests.conftest import FORGETFUL
+from tests.support import cohort
+from tests.support.memory import MemoryConsortium
+from tests.support.oracle import ask_r, assert_matches, needs_r
+
+REQUEST = {"analysis": "glm", "formula": "died ~ age + sex + stage", "family": "binomial", "calibration": True}
+BY_HAND = """
+bins <- function(formula, edges) {
+  fit <- glm(formula, binomial, d, control = list(epsilon = 1e-13))
+  bin <- cut(fitted(fit), c(0, edges, 1))
+  n <- c(table(bin)); events <- c(tapply(fit$y, bin, sum))
+  ends <- mapply(function(x, n) prop.test(x, n, correct = FALSE)$conf.int, events, n)
+  list(deciles = unname(quantile(fitted(fit), 1:9 / 10, type = 1)),
+       rows = data.frame(n, events, predicted = c(tapply(fitted(fit), bin, mean)), observed = events / n,
+                         conf_low = ends[1, ], conf_high = ends[2, ], row.names = NULL))
+}
+"""
+
+
+@needs_r
+def test_bins_are_near_the_deciles_and_equal_r(study):
+    members = MemoryConsortium(study)
+    formulas = [REQUEST["formula"], "outcome ~ log(crp) + smoker + factor(year) + age"]
+    results = [members.run(**REQUEST | {"formula": each}) for each in formulas]
+    edges = [[each.above for each in result.calibration[1:]] for result in results]
+    calls = {text: f"bins({text}, c({', '.join(map(str, own))}))" for text, own in zip(formulas, edges, strict=True)}
+    answers = list(ask_r(study, calls, BY_HAND).values())
+    assert not results[0].approximate
+    assert_matches([each.model_dump() for each in results[0].calibration], answers[0]["rows"], 1e-6)
+    assert edges[0] == pytest.approx(np.unique(np.ceil(np.array(answers[0]["deciles"]) * 40) / 40))
+    second = MemoryConsortium(study, FORGETFUL).run(**REQUEST | {"formula": formulas[1]})
+    assert_matches([each.model_dump() for each in second.calibration], answers[1]["rows"], 1e-6)
+
+
+def test_a_small_study_has_bins_that_are_safe_in_either_class(tmp_path):
+    result = MemoryConsortium(cohort.write(tmp_path, sizes=(50, 40, 30)), FORGETFUL).run(**REQUEST)
+    assert 1 < len(result.calibration) < 8 and sum(each.n for each in result.calibration) == result.n
+    assert min(min(each.events, each.n - each.events) for each in result.calibration) >= 6
+
+
+def test_a_bin_is_in_the_history_so_a_count_of_nearly_the_same_people_has_noise(study):
+    members, rows = MemoryConsortium(study), study.pooled.dropna(subset=["died", "crp"])
+    lowest = members.run(**REQUEST | {"formula": "died ~ crp"}).calibration[0]
+    one_more = np.sort(rows.crp)[lowest.n : lowest.n + 2].mean()
+    probe = {"analysis": "summary", "variables": ["died"], "where": f"crp <= {one_more}"}
+    assert members.run(**probe).approximate
+    assert not MemoryConsortium(study).run(**probe).approximate
+
+
+def test_a_term_that_can_be_turned_gives_exact_estimates_and_noisy_bins_that_a_repeat_shares(study):
+    request = REQUEST | {"formula": "died ~ age + I(log(crp + 0.371))"}
+    members, exact = MemoryConsortium(study), MemoryConsortium(study, FORGETFUL).run(**request)
+    result = members.run(**request)
+    assert result.approximate == ["counts"] and result.calibration == members.run(**request).calibration
+    assert result.coefficients[1].estimate == pytest.approx(exact.coefficients[1].estimate)
+    gaps = [one.events - other.events for one, other in zip(result.calibration, exact.calibration, strict=True)]
+    assert 0 < max(map(abs, gaps)) < 20
+    with pytest.raises(smpc.Refused, match="allow_trimming"):
+        members.run(**request, allow_trimming=False)
+
+
+def test_the_bins_of_an_approximate_fit_do_not_add_up_to_its_people(study):
+    members, request = MemoryConsortium(study), REQUEST | {"where": "serial != 17"}
+    members.run(**REQUEST | {"calibration": False})
+    result, exact = members.run(**request), MemoryConsortium(study, FORGETFUL).run(**request)
+    assert "estimates" in result.approximate
+    totals = [[(each.n, each.events) for each in own.calibration] for own in (result, exact)]
+    assert totals[0] != totals[1] and all(each.conf_low < each.observed < each.conf_high for each in result.calibration)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"formula": "sbp ~ age", "family": "gaussian"}, {"weights": "bmi"}, {"formula": "share ~ age"}]
+)
+def test_it_needs_a_plain_binary_outcome(study, fields):
+    with pytest.raises(smpc.InvalidRequest, match="`calibration` is for"):
+        MemoryConsortium(study).run(**REQUEST | fields)
