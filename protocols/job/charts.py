@@ -279,7 +279,7 @@ Listing = Bars | Boxes | Spreads | Dots
 
 class Chart(NamedTuple):
     title: str
-    panels: Sequence[Forest | Listing | Trend | Band | Curve | Areas | Triangle | Flow]
+    panels: Sequence[Forest | Listing | Trend | Agreement | Band | Curve | Areas | Triangle | Flow]
     """With none, or with no value in any, the plot is not offered."""
     notes: Sequence[str] = ()
     series: Sequence[str] = ()

@@ -26,6 +26,7 @@ Matrix = Any
 _OPENED_BITS = 56
 _LARGEST_SCORE_BITS = 24
 _SINGULAR = 1e-10
+_LARGEST_ANCHOR = 40  # beyond this, Schur complements take fewer products
 _TRUNCATION = 2.0**-30  # its noise would tie an aliased column to all the others
 
 
@@ -130,6 +131,23 @@ class Curvature:
         return math.ldexp(size**2 * statistic, -2 * middle[1])
 
 
+class Anchor:
+    """The inverse from a fit's last round. The next matrix is often near that one, and then costs less."""
+
+    def __init__(self) -> None:
+        self._inverse: Shared | None = None
+
+    def keep(self, inverse: Shared, exponents: Integers) -> None:
+        self._inverse, self._exponent = inverse if len(inverse) <= _LARGEST_ANCHOR else None, int(exponents[0])
+
+    async def nearby(self, algebra: LinearAlgebra, matrix: Shared, exponents: Integers) -> tuple[Shared, Shared] | None:
+        """As `LinearAlgebra.nearby`. The exponents may differ from the anchor's by a constant."""
+        if self._inverse is None or not 0 <= (shift := int(exponents[0]) - self._exponent + 1) <= 2:
+            return None
+        other = (self._inverse * 4**shift).halved(2)
+        return await algebra.nearby(matrix, await algebra.product(other) if shift != 1 else self._inverse)
+
+
 class SecretCurvature(Curvature):
     """Made in two stages, since a trial point may be rejected once its `trace` and deviance are opened."""
 
@@ -156,13 +174,17 @@ class SecretCurvature(Curvature):
     async def _load_information(self) -> None:
         self.information = await self._algebra.load(self._sums[1], self._entries, self.exponents)
 
-    async def solve(self, deviance: float, with_fall: bool) -> Shared:
+    async def solve(self, deviance: float, with_fall: bool, anchor: Anchor | None = None) -> Shared:
         """Newton's step, the fall in deviance that it promises, and whether there is none. See `read_step`."""
         # The score is seldom much above the root of the deviance.
         self._unit, algebra = int(half_exponent(abs(deviance))), self._algebra
         await self._load_information()
         score = (await self.take("", self._sums[0], self.exponents + self._unit))[None]
-        self.score, self.inverse = score.halved(-self._unit), await algebra.inverse(self.information, self._apart)
+        near = anchor and await anchor.nearby(algebra, self.information, self.exponents)
+        self.score = score.halved(-self._unit)
+        self.inverse = near[0] if near else await algebra.inverse(self.information, self._apart)
+        if anchor:
+            anchor.keep(self.inverse, self.exponents)
         step = await self.product(score, self.inverse)
         answers = concatenate([step[0], await self.inner(step, score) * int(with_fall)])
         singularity = (await algebra.singularity(self.inverse)).with_fraction_bits(_OPENED_BITS)

@@ -21,6 +21,7 @@ from protocols.disclosure.concentration import Concentration
 from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
+from protocols.models.curvature import Anchor
 from protocols.mpc.shared import Shared
 from protocols.sharing.encoding import flags, reals
 
@@ -101,6 +102,8 @@ class Objective(Part, ABC):
     longest_movement = math.inf
     secret = False
     """Whether the score and the information must stay shared, as `PooledMoments.secret` tells."""
+    anchor: Anchor | None = None
+    """For an objective with one fit and many secret rounds."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)

@@ -128,7 +128,7 @@ async def take_round(
         if fit.accepts(own, null.deviance if null and fit is not null else math.inf):
             accepted.append(fit)
     secrets = {
-        fit: functools.partial(fit.last.secret.solve, fit.deviance, fit.may_see_fall)
+        fit: functools.partial(fit.last.secret.solve, fit.deviance, fit.may_see_fall, fit.anchor)
         for fit in accepted
         if fit.last.secret
     }
@@ -154,7 +154,7 @@ class Fit:
     ) -> None:
         """`flat` is the point to fall back on, with no effects. A linear model may know its `information` already."""
         self._objective, self._number, self._known = objective, number, information
-        self.trial, self.best = start, flat
+        self.trial, self.best, self.anchor = start, flat, objective.anchor
         self.deviance = self._movement = math.inf
         self.rounds = self._blocked = self._false_starts = 0
         self.converged = self.left_range = False

@@ -85,8 +85,18 @@ class FixedPoint:
         Each sum of squares is divided so that it gives one of a few small integers exactly if it is small enough.
         This can run beside other work, if that adds no check.
         """
+        if not await self._all_small():
+            raise out_of_range()
+
+    async def is_small(self, squares: Product, high: int) -> bool:
+        """Opens whether one sum of squares is below 2**high. Half is sure to pass. No other check may be waiting."""
+        assert not self._checks
+        self._checks = [_Check(lane.get(), squares, 1 << squares.fraction_bits + high)]
+        return await self._all_small()
+
+    async def _all_small(self) -> bool:
         if not self._checks:
-            return
+            return True
         # Lanes interleave differently at each party.
         checks, self._checks, engine = sorted(self._checks, key=lambda each: each.lane), [], self.engine
         squares, passing = concatenate([each.squares for each in checks]), 2 * len(engine.masks.holder_sets) + 1
@@ -94,8 +104,7 @@ class FixedPoint:
         sizes = await engine.quotients(squares, divisors, squares.field.bits - MASK_ROOM)
         factors = concatenate([sizes - np.arange(passing)[:, None], engine.random(sizes.field, 1, len(sizes))])
         (breaches,) = await engine.products(factors)
-        if (await engine.reveal("verdict: ranges", breaches[None].sum(1))).any():
-            raise out_of_range()
+        return not (await engine.reveal("verdict: ranges", breaches[None].sum(1))).any()
 
     async def finish(self, values: Shared | Product, fraction_bits: int, high: int) -> Shared:
         """As `rescale`, once all ranges are confirmed. A result's last bits would betray its parts, so keep few."""

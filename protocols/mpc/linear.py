@@ -16,7 +16,7 @@ from protocols.arrays import Array, Bools, Floats, Integers
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.engine import Engine
 from protocols.mpc.fixed import MASK_ROOM, FixedPoint, room_to_invert
-from protocols.mpc.shared import Product, Shared, concatenate
+from protocols.mpc.shared import Product, Shared, concatenate, flatten
 from protocols.sharing.encoding import to_fixed
 from protocols.sharing.field import Field
 
@@ -90,6 +90,27 @@ class LinearAlgebra(FixedPoint):
         side = await self.product(slopes @ rest)
         top = concatenate([first + await self._symmetric(side @ slopes.T), -side], 1)
         return concatenate([top, concatenate([-side.T, rest], 1)])
+
+    async def nearby(self, matrix: Shared, other: Shared) -> tuple[Shared, Shared] | None:
+        """From the inverse of an `other` matrix: this one's, and the logarithm of the ratio of their determinants.
+
+        Both are series in R = I − matrix · other, to the 16th power. It opens whether R is small enough for that, with
+        eigenvalues below 0.3, and gives None if not. That takes seven hops, and the rest four.
+        """
+        size = len(matrix)
+        identity = self.public(np.eye(size))
+        first = identity - await self.product(matrix @ other)
+        powers = concatenate([first, await self.product(first @ first)])
+        if not await self.is_small((powers[size:] * powers[size:].T).reshape(1, size * size).sum(1), -7):
+            return None
+        for _ in range(2):
+            powers = concatenate([powers, await self.product(powers @ powers[-size:])])
+        powers, steps = powers.reshape(8, size, size), np.arange(size)
+        half, later = other @ (identity + powers[:-1].sum(0)), (powers * powers[-1].T).sum(2).sum(1)
+        both = await self.product(flatten([half, later]))
+        inverse, traces = both[:-8].reshape(size, size), concatenate([powers[:, steps, steps].sum(1), both[-8:]])
+        logarithm = (to_fixed(-1 / np.arange(1, 17), self.precision)[None] @ traces).halved(self.precision)
+        return inverse + await self.product(inverse @ powers[-1]), logarithm
 
     async def _symmetric(self, products: Product) -> Shared:
         """As `product`, at half the cost."""

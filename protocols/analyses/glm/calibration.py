@@ -139,7 +139,7 @@ class Calibration(Part):
         sizes = (await party.sum(self.count_runs, edges=edges))["sizes"]
         (unsafe,) = await decide(party, VERDICT, small(party.policy, sizes))
         last = len(edges) + 1
-        safe = dict(zip(itertools.combinations(range(last + 1), 2), ~unsafe.any(axis=0), strict=True))
+        safe = dict(zip(itertools.combinations(range(last + 1), 2), ~(unsafe[0] | unsafe[1]), strict=True))
         cuts = [0]
         for end in range(1, last):
             cuts += [end] * bool(safe[cuts[-1], end] and safe[end, last])

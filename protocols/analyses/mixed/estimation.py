@@ -19,7 +19,7 @@ import numpy as np
 
 from protocols.analyses.mixed.formula import MixedFormula
 from protocols.analyses.mixed.likelihood import OBSERVED, SCORING, SURVEY, MixedLikelihood
-from protocols.analyses.mixed.restricted import penalty
+from protocols.analyses.mixed.restricted import Penalty
 from protocols.arrays import Floats, Integers
 from protocols.errors import DataError, FitError, InvalidRequest
 from protocols.formula.terms import INTERCEPT
@@ -65,6 +65,7 @@ class MixedModel(ClusterModel):
         # As with a sandwich, the variances sum the outcomes over the overlaps of the terms.
         super().__init__(plan, request, model, formula.grouping, robust=True)
         self._random, self._reml, self._linear, self._unit = formula.random, reml, self.family.linear, 1.0
+        self._penalty = Penalty()
         if not model.formula.intercept:
             raise InvalidRequest("A mixed model needs its fixed intercept. Take the 0 or -1 out of the formula.")
         fixed = {frozenset(each.label for each in term.factors) for term in model.formula.terms}
@@ -137,7 +138,7 @@ class MixedModel(ClusterModel):
         size, slope = len(coefficients), symmetric(await open_floats(party, SLOPES, pooled["further"][:pairs]))
         if self._reml:
             matrices = pooled["further"][pairs:].reshape(1 + pairs, size, size)
-            deviance, falls = await penalty(party, matrices[0], matrices[1:], self._reach)
+            deviance, falls = await self._penalty.find(party, matrices, self._reach)
             slope += symmetric(falls) / 2
             score[size:] = np.tensordot(self._likelihood.directions(factor), symmetric(falls) / 2)
             score[-1] += size
@@ -212,7 +213,7 @@ class MixedModel(ClusterModel):
         """As in lme4, the errors of a logistic or Poisson model allow for the uncertainty in its variances."""
         found = await self._evaluate(party, basis, OBSERVED, at)
         assert found.secret
-        step = await open_floats(party, "Newton's step", await found.secret.solve(found.deviance, with_fall=False))
+        step = await open_floats(party, "Newton's step", await found.secret.solve(found.deviance, False, self.anchor))
         if found.secret.read_step(step) is None:
             raise self.explain(FitFailure.SINGULAR, basis, at)
         return found.secret

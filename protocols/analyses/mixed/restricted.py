@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
-from protocols.arrays import Floats
+from protocols.arrays import Floats, Integers
 from protocols.job.party import Party
-from protocols.models.curvature import half_exponent, open_floats
+from protocols.models.curvature import Anchor, half_exponent, open_floats
 from protocols.mpc.linear import LinearAlgebra, divided
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.sharing.encoding import to_fixed
@@ -24,29 +24,51 @@ _RATIO = 3 - 2 * math.sqrt(2)  # of one term of the series to the last
 _OPENED_BITS = 56
 
 
-async def penalty(party: Party, matrix: Shared, falls: Shared, reach: Floats) -> tuple[float, Floats]:
-    """Of a matrix whose diagonal goes with `reach` squared. And the trace of its inverse times each of `falls`."""
-    steps = np.arange(len(matrix))
-    (trace,) = await open_floats(
-        party, LABEL, divided(matrix[None, steps, steps], 2 * half_exponent(reach * reach)).sum(1)
-    )
-    return await _open(party, LABEL, matrix, falls, reach, trace * 1.001, matrix[0, :1] * 0)
+class Penalty:
+    """Of the rounds of one fit. A matrix near an earlier one takes a shorter series, from that one's inverse."""
+
+    def __init__(self) -> None:
+        self._anchor, self._at_anchor = Anchor(), 0.0
+
+    async def find(self, party: Party, matrices: Shared, reach: Floats) -> tuple[float, Floats]:
+        """Of the first, whose diagonal goes with `reach` squared. And the trace of its inverse times each other."""
+        algebra, steps, exponents = (
+            LinearAlgebra(party.engine, matrices.field),
+            np.arange(len(reach)),
+            half_exponent(reach**2),
+        )
+        (trace,) = await open_floats(party, LABEL, divided(matrices[:1, steps, steps], 2 * exponents).sum(1))
+        exponents = exponents + half_exponent(trace * 1.001)
+        scaled = await algebra.product(divided(matrices, np.add.outer(exponents, exponents)))
+        near = await self._anchor.nearby(algebra, scaled[0], exponents)
+        inverse, logarithm = near or await _by_squaring(algebra, scaled[0])
+        slopes = (scaled[1:] * inverse).sum(2).sum(1)
+        answers = await algebra.finish(concatenate([logarithm.as_product(), slopes]), _OPENED_BITS, algebra.high)
+        opened = await open_floats(party, LABEL, answers)
+        self._anchor.keep(inverse, exponents)
+        self._at_anchor = opened[0] + (self._at_anchor if near else _constant(exponents))
+        return self._at_anchor, opened[1:]
 
 
 async def log_determinant(party: Party, label: str, matrix: Shared, reach: Floats, trace: float, plus: Shared) -> float:
     """Opens it only with `plus` added. `trace` is a bound."""
-    return (await _open(party, label, matrix, matrix[None][:0], reach, trace, plus))[0]
+    algebra, exponents = LinearAlgebra(party.engine, matrix.field), half_exponent(reach**2) + half_exponent(trace)
+    _, logarithm = await _by_squaring(
+        algebra, await algebra.product(divided(matrix, np.add.outer(exponents, exponents)))
+    )
+    total = await algebra.finish(logarithm.with_fraction_bits(plus.fraction_bits) + plus, _OPENED_BITS, algebra.high)
+    return _constant(exponents) + float((await open_floats(party, label, total))[0])
 
 
-async def _open(
-    party: Party, label: str, matrix: Shared, falls: Shared, reach: Floats, trace: float, plus: Shared
-) -> tuple[float, Floats]:
-    algebra, size = LinearAlgebra(party.engine, matrix.field), len(matrix)
-    exponents, steps = half_exponent(reach * reach) + half_exponent(trace), np.arange(size)
-    scaled = await algebra.product(divided(concatenate([matrix[None], falls]), np.add.outer(exponents, exponents)))
+def _constant(exponents: Integers) -> float:
+    return float(math.log(4) * exponents.sum() + _SQUARINGS * len(exponents) * math.log(4 * _RATIO))
 
+
+async def _by_squaring(algebra: LinearAlgebra, matrix: Shared) -> tuple[Shared, Shared]:
+    """The inverse, and the log determinant but for a `_constant`."""
+    size, steps = len(matrix), np.arange(len(matrix))
     identity = algebra.public(np.eye(size))
-    powers, inverse = [identity - scaled[0]], identity
+    powers, inverse = [identity - matrix], identity
     for _ in range(_SQUARINGS):
         both = await algebra.product(concatenate([powers[-1], inverse]) @ powers[-1])
         powers, inverse = [*powers, both[:size]], inverse + both[size:]
@@ -59,13 +81,6 @@ async def _open(
     orders = range(1, _DEGREE + 1)
     products = concatenate([(basis[(n + 1) // 2] * basis[n // 2]).reshape(1, first.size).sum(1) for n in orders])
     lower = concatenate([basis[n % 2][:, steps, steps].reshape(1, _SQUARINGS * size).sum(1) for n in orders])
-    with_falls = (scaled[1:] * inverse).reshape(len(falls), size * size).sum(1)
-    found = await algebra.product(concatenate([products, with_falls]))
-    traces, slopes = found[:_DEGREE], found[_DEGREE:]
-    terms = np.array([-2 * math.prod([-_RATIO] * n) / n for n in orders])
-    series = ((traces * 2 - lower) * to_fixed(terms, algebra.precision))[None].sum(1).halved(algebra.precision)
-    answers = concatenate(
-        [series.with_fraction_bits(plus.fraction_bits) - plus, slopes.with_fraction_bits(plus.fraction_bits)]
-    )
-    opened = await open_floats(party, label, await algebra.finish(answers, _OPENED_BITS, algebra.high))
-    return math.log(4) * exponents.sum() + _SQUARINGS * size * math.log(4 * _RATIO) - opened[0], opened[1:]
+    terms = np.array([2 * math.prod([-_RATIO] * n) / n for n in orders])
+    series = (await algebra.product(products) * 2 - lower) * to_fixed(terms, algebra.precision)
+    return inverse, series[None].sum(1).halved(algebra.precision)

@@ -30,7 +30,7 @@ from protocols.models import openings
 from protocols.models.basis import Basis, choose_bases, likely_cause
 from protocols.models.clusters.guard import VERDICT, ClusterGuard
 from protocols.models.clusters.rows import Clusters, Grouping, SiteClusters
-from protocols.models.curvature import Curvature, Matrix
+from protocols.models.curvature import Anchor, Curvature, Matrix
 from protocols.models.effects.estimands import Estimands
 from protocols.models.effects.guard import CovarianceGuard
 from protocols.models.effects.request import EffectsRequest
@@ -46,6 +46,7 @@ COLUMNS = 100
 OPENS = openings.MODEL | {
     VERDICT: "Whether the clusters are few, which of their sizes are rare, and whether they lie within sites.",
     "Newton's step": "Each round's step, and the fall in deviance that it promises.",
+    "verdict: ranges": "Whether the arithmetic kept its ranges, and a round's information is near the last one's.",
     "errors and tests": "The result's errors and tests, and the correlations in a tested term.",
 }
 
@@ -89,7 +90,7 @@ class ClusterModel(Objective):
         if model.stratified:
             raise InvalidRequest(f"{request.analysis} does not take strata(site). Drop it, or use glm.")
         formula, response = model.formula, model.response
-        self.family, self.grouping = response.family, grouping
+        self.family, self.grouping, self.anchor = response.family, grouping, Anchor()
         self.estimands = Estimands(request, formula, intercept=formula.intercept)
         classes = (*response.splits, *filter(None, [response.success]))
         population = people_of(plan, formula, response, model.weights)
