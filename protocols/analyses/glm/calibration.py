@@ -1,8 +1,8 @@
 """Observed against predicted risk, in about ten bins of the prediction.
 
-An analyst cannot choose an edge. The edges are the deciles of risk, rounded up to a fixed grid, and bins are merged until
-each has a safe group of either outcome. The parties see only those verdicts. Who is in a bin is known only after the fit,
-so the bins enter the history in a record of their own. If that fails, only their numbers have noise.
+An analyst cannot choose an edge. The edges are the deciles of risk, rounded up to a fixed grid, and bins are merged
+until each has a safe group of either outcome. The parties see only those verdicts. Who is in a bin is known only after
+the fit, so the bins have a record of their own in the history. If that fails, only their numbers have noise.
 """
 
 from __future__ import annotations

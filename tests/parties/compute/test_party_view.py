@@ -24,12 +24,12 @@ VERDICTS = {"verdict: small groups", "verdict: history", "verdict: flags"}
 IN_A_FIT = VERDICTS | {"verdict: parameter ratio", "pooled moments", "score, information, deviance"}
 
 
-def watch(study):
+def watch(study, requests=REQUESTS, policy=None):
     """What party-1 received and opened for each request."""
     views = {}
-    with LocalConsortium(found(study.files, study.codebook), 60, {"party-1": recording.PROGRAM}) as consortium:
+    with LocalConsortium(found(study.files, study.codebook, policy), 60, {"party-1": recording.PROGRAM}) as consortium:
         before = recording.Transcript([], [])
-        for name, request in REQUESTS.items():
+        for name, request in requests.items():
             consortium.run(request)
             now = recording.read_record(consortium.folder / "party-1")
             views[name] = recording.Transcript(now.received[len(before.received) :], now.opened[len(before.opened) :])

@@ -233,6 +233,12 @@ def test_what_cannot_be_imputed_is_explained(members, fields, error, message):
         members.run("glm", **{"formula": "y ~ age + x", "impute": {"m": 5}} | fields)
 
 
+def drawn_in_the_open(sums, last, observed, *, number):
+    """What the parties make of the sites' sums."""
+    information, scores, squares = map(sum, zip(*(each[:3] for each in sums), strict=True))
+    return draws.next_draws(last, np.linalg.solve(information, scores.T).T, squares if number else None, observed)
+
+
 def impute_in_the_open(frame, m, seed):
     """The sites' own chains, with NumPy in the place of the parties, who take most of a job's time."""
     values = {"x": frame.x, "smoker": frame.smoker, "arm": frame.arm.map({"a": 0, "b": 1, "c": 2})}
@@ -246,10 +252,8 @@ def impute_in_the_open(frame, m, seed):
     last = [Draws(np.zeros((m, *shape)), np.ones(m)) for shape in [(1, 7), (1, 7), (2, 6)]]
     for _ in range(10):
         for at, key in enumerate(values):
-            sums = [each.add_up(at, last[at])[:3] for each in chains]
-            information, scores, squares = map(sum, zip(*sums, strict=True))
-            steps = np.linalg.solve(information, scores.T).T
-            last[at] = draws.next_draws(last[at], steps, None if levels[key] else squares, values[key].count())
+            sums = [each.add_up(at, last[at]) for each in chains]
+            last[at] = drawn_in_the_open(sums, last[at], values[key].count(), number=not levels[key])
         for each in chains:
             each.impute(last)
     return [np.array([np.concatenate([each.completed(at, k) for each in chains]) for k in range(m)]) for at in range(3)]
@@ -264,6 +268,34 @@ def combined(columns, outcome, family):
     between = (m * scores @ fit.normalized_cov_params).var(axis=0, ddof=1)
     rules = Combination(m, fit.params, m * fit.bse**2, between, n - size)
     return rules.coefficients(Wald(0.95), [""] * size, np.arange(size))
+
+
+def test_the_simulations_numpy_does_what_the_parties_do(members, study, monkeypatch):
+    """The simulation's models, in a real job: the draws of its last cycle, and then its result."""
+    sums, told, add_up, impute = {}, [], Chains.add_up, Chains.impute
+
+    def noting_sums(chains, at, last):
+        sums.setdefault(at, {})[chains] = (found := add_up(chains, at, last)), last
+        return found
+
+    monkeypatch.setattr(Chains, "add_up", noting_sums)
+    monkeypatch.setattr(Chains, "impute", lambda chains, drawn: told.append(drawn) or impute(chains, drawn))
+    result = members.run("glm", formula="y ~ age + x + smoker", impute={"m": 5, "using": ["ill", "arm"]})
+    names = result.imputation.variables
+    assert [each.coefficients.shape for each in told[-1]] == [(5, 2, 6), (5, 1, 7), (5, 1, 7)] and len(told) == 40
+    for at, (name, real) in enumerate(zip(names, told[-1], strict=True)):
+        of_sites, (last, *_) = zip(*sums[at].values(), strict=True)
+        own = drawn_in_the_open(of_sites, last, study.pooled[name].count(), number=name == "x")
+        # The parties' inverse has a small ridge.
+        assert abs(real.coefficients - own.coefficients).max() < 0.03 * own.coefficients.std(axis=0).max()
+        np.testing.assert_allclose(real.spreads, own.spreads, rtol=1e-6)
+
+    sets = completed(members, 5)
+    columns = [np.array([each[name] for each in sets]) for name in ("age", "x", "smoker")]
+    for real, own in zip(result.coefficients, combined(columns, sets[0].y, sm.families.Gaussian()), strict=True):
+        assert real.estimate == pytest.approx(own.estimate, rel=1e-6)
+        # The stack has a little less residual variance, which only the real job corrects.
+        assert (real.std_error, real.df) == pytest.approx((own.std_error, own.df), rel=1e-2)
 
 
 @pytest.mark.parametrize(("runs", "bounds"), [(20, (0.88, 1)), pytest.param(600, (0.93, 0.97), marks=pytest.mark.long)])
