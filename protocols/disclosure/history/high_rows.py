@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from protocols.arrays import Array, Floats, Integers
 from protocols.disclosure.history.matrix import SetMatrix
 from protocols.mpc.bordering import RIDGE_BITS
+
+_ROUNDING = 1e-4  # of a leverage in single precision
 
 
 class HighRows(NamedTuple):
@@ -25,14 +28,15 @@ def high_rows(matrix: SetMatrix, products: Integers, limit: float) -> HighRows:
     spectrum, axes = np.linalg.eigh(products.astype(np.float64))
     spectrum = np.where(spectrum > 1e-13 * spectrum[-1], spectrum, 0)
     whitening = (axes / np.sqrt(spectrum + 2.0**-RIDGE_BITS)).T
-    totals = matrix.by_person(whitening)
+    quick, near = whitening.astype(np.float32), limit * (1 - _ROUNDING)
+    totals = functools.cache(lambda: matrix.by_person(quick))
     parts: dict[tuple[int, ...], float] = {}
     owned: dict[int, list[Array]] = {}
-    for entries, owners, leverages in matrix.leverages(whitening) if totals.max() >= limit else ():
+    for entries, owners, leverages in matrix.leverages(quick):
         if owners is None:
-            parts |= dict.fromkeys(map(tuple, entries[:, leverages >= limit].T.tolist()), 1.0)
+            parts |= dict.fromkeys(map(tuple, entries[:, leverages >= near].T.tolist()), 1.0)
             continue
-        for at in np.flatnonzero(totals[owners] >= limit).tolist():
+        for at in np.flatnonzero(totals()[owners] >= near).tolist():
             owned.setdefault(owners[at], []).append(entries[:, at])
     for own in owned.values():
         rows, repeats = np.unique(np.array(own), axis=0, return_counts=True)
