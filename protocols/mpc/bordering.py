@@ -36,7 +36,7 @@ LARGEST_INVERSE, _LARGEST_WEIGHT = RIDGE_BITS + 1, (COUNT_BITS + RIDGE_BITS) // 
 _ROUGH_BITS, _SPARE_BITS = 16, 8
 _LARGEST_BLOCK = 16
 # What a hop costs, and what a further stack costs in each hop, in entries of the matrices that are being iterated.
-_ENTRIES_OF_A_HOP, _ENTRIES_OF_A_STACK = 400, 100
+_ENTRIES_OF_A_HOP, _ENTRIES_OF_A_STACK = 500, 100
 
 
 def entries(size: int) -> int:

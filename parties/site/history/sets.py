@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import operator
 import sqlite3
 import zlib
@@ -21,7 +22,7 @@ SCHEMA = "CREATE TABLE sets (number INTEGER PRIMARY KEY, digest BLOB, content BL
 _CACHE_BYTES = 1 << 23
 _INTEGER_CACHE_BYTES = 3 << 26
 _READ_AT_ONCE = 1 << 16
-_LOT = 12
+_LOT, _REMEMBERED_PAIRS = 12, 1 << 15
 
 
 class _Set(NamedTuple):
@@ -43,7 +44,7 @@ class _Lot:
 
     def overlaps(self, other: _Set) -> list[int]:
         common = self._union.overlap(other)
-        if common in (0, self._union.size) or len(self._sets) == 1:
+        if common in (0, self._union.size):
             return [min(each.size, common) for each in self._sets]
         return list(map(other.overlap, self._sets))
 
@@ -56,6 +57,8 @@ class SetStore:
         self._numbers = {hashlib.sha256().digest(): NOBODY} | dict(db.execute("SELECT digest, number FROM sets"))
         self.members = functools.lru_cache(self._room_in(_CACHE_BYTES))(self._read)
         self._integer = functools.lru_cache(self._room_in(_INTEGER_CACHE_BYTES))(self._read_integer)
+        # A request's few new sets meet the same old ones in the matrices of many variables.
+        self._overlap = functools.lru_cache(_REMEMBERED_PAIRS)(self._count_overlap)
 
     def _room_in(self, size: int) -> int:
         return max(size // (8 * self._words + 200), 4)
@@ -83,8 +86,14 @@ class SetStore:
         integer = gmpy2.mpz.from_bytes(self._content(number), "little")
         return _Set(integer, gmpy2.popcount(integer))
 
+    def _count_overlap(self, one: int, other: int) -> int:
+        return self._integer(one).overlap(self._integer(other))
+
     def overlaps(self, numbers: Sequence[int], others: Sequence[int]) -> Integers:
         table, step = np.zeros((len(numbers), len(others)), np.int64), self._room_in(_INTEGER_CACHE_BYTES // 4)
+        if len(others) <= min(step, _LOT):
+            table.flat[:] = list(itertools.starmap(self._overlap, itertools.product(numbers, others)))
+            return table
         for start in range(0, len(others), step):
             held = list(map(self._integer, others[start : start + step]))
             lots = [_Lot(held[at : at + _LOT]) for at in range(0, len(held), _LOT)]

@@ -281,16 +281,16 @@ async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[
     """Those that follow from earlier ones. A random multiple of a matrix shows that, and nothing else."""
     field = matrices[0].field
     mixed = await engine.reduce(flatten([engine.random(field, *each.shape) @ each for each in matrices]))
-    found, modulus = [], field.modulus
-    for rows in unflatten(await engine.reveal("dependent sets", mixed), matrices):
-        dependent = []
+    found = []
+    for opened in unflatten(await engine.reveal("dependent sets", mixed), matrices):
+        rows, dependent = field.array(opened), []
         for column in range(len(rows)):
             # The rows are random, so the first is a pivot unless the whole column is zero.
-            if pivot := rows[0, 0] % modulus:
-                multiples = rows[0, 1:] * pow(pivot, -1, modulus) % modulus
-                rows = rows[1:, 1:] - np.outer(rows[1:, 0] % modulus, multiples)
-            else:
+            if not (pivot := field.integers(rows[:1, 0]).item()):
                 rows = rows[:, 1:]
                 dependent.append(column)
+            elif rows.shape[1] > 1:
+                multiples = field.combine([(-pow(pivot, -1, field.modulus), rows[:1, 1:])])
+                rows = field.combine([(1, rows[1:, 1:]), (1, field.matmul(rows[1:, :1], multiples))])
         found.append(dependent)
     return found
