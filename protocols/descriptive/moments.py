@@ -15,12 +15,11 @@ from protocols.descriptive.guarded_sums import Findings, GuardedSums, Screening,
 from protocols.descriptive.noisy_counts import CountTable, NoisyTally, states_of
 from protocols.descriptive.power_sums import MISSING, ONES, PRESENT, ZEROS, PowerSums
 from protocols.descriptive.significance import Sample
-from protocols.descriptive.spread import SiteSpread, held_by_one
+from protocols.descriptive.spread import SiteSpread, held_by_one, tieable
 from protocols.descriptive.weighted_moments import design_effect, read_moments, weighted_moments
 from protocols.disclosure.concentration import Concentration, not_one
 from protocols.disclosure.groups import capped, too_few_people, too_few_values
-from protocols.disclosure.history.claims import Claim, mean_and_spread
-from protocols.disclosure.history.selection import Selector, compounded
+from protocols.disclosure.history.claims import Claim, can_be_aimed, mean_and_spread
 from protocols.disclosure.sizes import mostly_one_person
 from protocols.disclosure.suppression import Pattern, hide_in_line, one_way_claims
 from protocols.errors import Refused
@@ -73,11 +72,7 @@ class Moments(SumSet):
         self._measured = [plan.partition(Partition(each, self._by)) for each in populations]
         self._is_number = np.array([[variable.measured] for variable in variables])
         self._concentration = Concentration(plan)
-        compound = bool(compounded(Selector().read(Group(everyone)))) or any(
-            len(each.variables) > 1 for each in self._by
-        )
-        self._tieable = np.array([each.measured and (compound or len(each.variables) > 1) for each in variables])
-        """The variables that an analyst could make the same for all of a group but one. See `spread`."""
+        self._tieable = tieable(variables, Partition(self._candidates, self._by))
         names = [f"The {'test' if whole else 'summary'} of {each.label}" for each in variables]
         super().__init__(survey, list(zip(names, populations, strict=True)), optional or lenient)
 
@@ -95,8 +90,8 @@ class Moments(SumSet):
             doubts = self._concentration.declare_each(
                 sums.squares[None], sums.largest**2, lambda: sums.by_person[1:, 1], floors
             )
-        if tieable := list(itertools.compress(self.variables, self._tieable)):
-            self._spread = SiteSpread(site.rows, people.mask(self._candidates), tieable, self._groups)
+        if watched := list(itertools.compress(self.variables, self._tieable)):
+            self._spread = SiteSpread(site.rows, people.mask(self._candidates), watched, self._groups)
             doubts[self.key("uneven")] = capped(self._spread.doubtful(site.policy), 1)
         return {
             **self.sizes.declare(site, headcounts),
@@ -162,7 +157,7 @@ class Moments(SumSet):
         patterns = self._patterns(verdicts, groups)
         for at, (variable, pattern) in enumerate(zip(self.variables, patterns, strict=True)):
             group, forms = Group(self._measured[at].population), mean_and_spread(variable)
-            whole = Claim(group, variable.variables, forms, draw=variable.label)
+            whole = Claim(group, variable.variables, forms, draw=variable.label, aimed=can_be_aimed(variable))
             if self._by:
                 empty, total_known = verdicts["empty"][at], self._total_known and not pattern.hidden.all()
                 yield from one_way_claims(whole, self._by[0], empty, pattern, total_known=total_known)

@@ -20,10 +20,11 @@ import numpy as np
 
 from protocols.arrays import Array, Bools, Floats
 from protocols.consortium.policy import Policy
+from protocols.disclosure.history.selection import Selector, compounded
 from protocols.formula.factors import Quantity
 from protocols.job.analysis import Shares
 from protocols.job.party import Party, Pooled
-from protocols.job.people import Partition, cell_sums, person_sums
+from protocols.job.people import Group, Partition, cell_sums, person_sums
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.shared import stack
 from protocols.rows import Block, Rows
@@ -32,6 +33,13 @@ from protocols.sharing.encoding import Contribution, Encoding, to_fixed
 _FRACTION_BITS, _VALUE_BITS, _ROW_BITS, _LIMIT_BITS = 120, 214, 34, 24
 _MARGIN_BITS = 4 * (_VALUE_BITS + 2) + 6 * _ROW_BITS + _LIMIT_BITS
 _COEFFICIENTS = Encoding(4 * (_VALUE_BITS + 1) + 2 * _ROW_BITS, spare_bits=300)
+
+
+def tieable(variables: Sequence[Quantity], groups: Partition) -> Bools:
+    """The variables that an analyst could make the same for all of a group but one."""
+    population = Selector().read(Group(groups.population))
+    compound = bool(compounded(population)) or any(len(each.variables) > 1 for each in groups.splits)
+    return np.array([each.measured and (compound or len(each.variables) > 1) for each in variables], np.bool_)
 
 
 class SiteSpread:

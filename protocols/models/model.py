@@ -16,7 +16,7 @@ from protocols.consortium.policy import Policy
 from protocols.disclosure.concentration import Concentration, not_a_few, not_one
 from protocols.disclosure.groups import check_parameter_ratio, group_sizes, model_size, unsafe
 from protocols.disclosure.history.check import History
-from protocols.disclosure.history.claims import Claim, mean_and_spread
+from protocols.disclosure.history.claims import Claim, can_be_aimed, mean_and_spread
 from protocols.disclosure.history.selection import Selector, compounded
 from protocols.disclosure.leverage import Leverage
 from protocols.errors import DataError, Refused
@@ -156,6 +156,10 @@ class Model(Part):
             return False
         if len(response.variables) > 1 and not (response.linear or is_monotone(response)):
             return True
+        # A column that mixes the response with something else can copy it for all but one person.
+        mixtures = (variables_of(each for each in term.quantities if each.measured) for term in self._terms)
+        if any(len(each) > 1 and each & response.variables for each in mixtures):
+            return True
         return bool(response.variables & compounded(Selector().read(Group(self.population))))
 
     @property
@@ -270,7 +274,7 @@ class Model(Part):
             yield Claim(group, summed | everything if is_level else summed)
             for each in (response, *measured):
                 if forms := mean_and_spread(each)[: 1 if group.levels else 2]:
-                    yield Claim(group, each.variables, forms, partial=True)
+                    yield Claim(group, each.variables, forms, partial=True, aimed=can_be_aimed(each))
             if not self._timed:
                 yield Claim(group, response.variables, self._products_over(group), partial=True)
         if not self._timed:

@@ -16,7 +16,7 @@ from protocols.descriptive.noisy_counts import HIDDEN, SHOWN, CountTable
 from protocols.descriptive.weighted_moments import design_effect, read_moments, weighted_moments
 from protocols.disclosure.concentration import Concentration, not_one
 from protocols.disclosure.groups import check_parameter_ratio, model_size, too_few_people
-from protocols.disclosure.history.claims import Claim, mean_and_spread
+from protocols.disclosure.history.claims import Claim, can_be_aimed, mean_and_spread
 from protocols.disclosure.leverage import Leverage
 from protocols.disclosure.suppression import Pattern
 from protocols.errors import Refused
@@ -172,7 +172,7 @@ class CrossProducts(SumSet):
             whole, draw = Group(crossing.population), str(self._source(x, y))
             for own, other in (pair, pair[::-1]):
                 product = [f"{own.label} × {other.label}"] * (other.measured and x != y)
-                yield Claim(whole, own.variables, (*mean_and_spread(own), *product), draw=draw)
+                yield Claim(whole, own.variables, (*mean_and_spread(own), *product), draw=draw, aimed=can_be_aimed(own))
             summed = [each for each in pair if each.measured] if self._pairwise else numbers * (x == y)
             for cell in np.ndindex(crossing.shape):
                 if not next(empty) and cell and (self._pairwise or x == y or len(cell) == 2):

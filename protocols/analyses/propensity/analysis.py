@@ -236,7 +236,7 @@ class Propensity(Analysis[PropensityRequest]):
         first, second = self._treatment.model, self._outcome.model
         first.noisy_with = second.noisy_with = (first, second)
         second.weighted_by = [Term((self._arms, *term.factors)) for term in _terms_of(treatment)]
-        self._balance = Balance(self._treatment.model, self._weights.quantity)
+        self._balance = Balance(self._treatment.model, self._arms, self._weights.quantity)
         self._curves = None
         if request.curves or request.times:
             if not isinstance(outcome, FollowUp):

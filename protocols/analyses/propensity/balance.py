@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,14 +11,15 @@ import numpy as np
 
 from protocols.arrays import Array, Floats
 from protocols.consortium.policy import Policy
+from protocols.descriptive.spread import SiteSpread, held_by_one, tieable
 from protocols.disclosure.concentration import Concentration, not_a_few, not_one
 from protocols.errors import Refused
-from protocols.formula.factors import Quantity
+from protocols.formula.factors import Quantity, Split
 from protocols.formula.operations import distinct
 from protocols.formula.terms import Column
 from protocols.job.analysis import Part, Shares, site_step
 from protocols.job.party import Party
-from protocols.job.people import person_sums
+from protocols.job.people import Partition, person_sums
 from protocols.job.site import Site
 from protocols.models.design import EvaluatedBlock, MatrixLayout, Members, column_of, rough_centre
 from protocols.models.model import Model
@@ -75,9 +77,12 @@ def _add_up(
 
 
 class Balance(Part):
-    def __init__(self, treatment: Model, weights: Quantity) -> None:
+    def __init__(self, treatment: Model, arms: Split, weights: Quantity) -> None:
         super().__init__(treatment.plan)
         self._model, self._weights, self._concentration = treatment, weights, Concentration(treatment.plan)
+        self._arms = Partition(treatment.population, (arms,))
+        numbers = distinct(each for term in treatment.formula.terms for each in term.quantities if not each.basis)
+        self._tieable = list(itertools.compress(numbers, tieable(numbers, self._arms)))
 
     @property
     def columns(self) -> list[Column]:
@@ -125,6 +130,16 @@ class Balance(Part):
             **self._concentration.declare(totals, squares / totals, lambda: squares, self._floors(site.policy)),
         }
 
+    @site_step
+    def spreads(self, site: Site) -> Shares:
+        spread = SiteSpread(site.rows, site.people.mask(self._model.population), self._tieable, self._arms)
+        return spread.share(np.ones((len(self._tieable), self._arms.size), np.bool_))
+
+    async def _has_a_stranger(self, party: Party) -> bool:
+        if not self._tieable or party.policy.max_dominance == 1:
+            return False
+        return bool((await held_by_one(party, await party.sum(self.spreads))).any())
+
     async def shares(self, party: Party) -> dict[str, Shared]:
         pooled, floors = await party.sum(self.add_up), self._floors(party.policy)
         found = await self._concentration.find(party, pooled, floors, floors > 0)
@@ -133,6 +148,12 @@ class Balance(Part):
             raise Refused(
                 f"In one arm, a sum of {names[int(found.argmax()) % len(names)]} rests on one person or a few "
                 '(max_dominance). Tame extreme values with a transform, or extreme weights with estimand = "ATO".',
+                rule="max_dominance",
+            )
+        if await self._has_a_stranger(party):
+            raise Refused(
+                "In one arm, one person holds nearly all the spread of a covariate (max_dominance). "
+                "Tame extreme values with a transform, or exclude them with `where`.",
                 rule="max_dominance",
             )
         return {name: pooled[name] for name in ("plain", "weighted", *["n"] * party.approximation.estimates)}

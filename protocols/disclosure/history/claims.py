@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from protocols.formula.factors import Factor, Quantity
+from protocols.formula.operations import is_monotone
 from protocols.job.people import Group
 
 Kind = Literal["sums", "hazards", "edges", "by site", "linked", "shown", "format 1"]
@@ -46,6 +47,20 @@ class Claim:
     """Tells apart the claims that would get independent noise though they hold the same people."""
     intricate: bool = False
     """The numbers tell more than their sets show, so only approval makes them exact."""
+    aimed: bool = False
+    """The numbers are the mean and spread of something that `can_be_aimed`."""
+
+
+def can_be_aimed(quantity: Factor) -> bool:
+    """Whether it could give a chosen person a value that nobody else can have, which noise does not hide.
+
+    `ill * ceiling(id / 16)` is 0 or 1 for the first 16 people. So under any weights, the mean square of the first 17
+    exceeds their mean only if the last is ill.
+    """
+    if not (isinstance(quantity, Quantity) and quantity.measured) or len(quantity.variables) < 2:
+        return False
+    plain = quantity.linear or quantity.interval or (is_monotone(quantity) and not quantity.pieces)
+    return quantity.intricate or not plain
 
 
 def mean_and_spread(quantity: Factor) -> tuple[str, ...]:

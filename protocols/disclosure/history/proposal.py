@@ -31,6 +31,7 @@ class ProposedSets:
         self.intricate = False
         """Whether the sets may not capture what the conditions give away, so that only approval makes it exact."""
         self.compound = False
+        """Whether a condition or a measure could make one chosen person stand out from a group."""
         for claim in claims:
             self._add(claim)
             self._add_pieces(claim)
@@ -76,6 +77,7 @@ class ProposedSets:
         if claim.hidden:
             return
         self.intricate |= claim.intricate
+        self.compound |= claim.aimed
         self._examine(group)
         for variable in sorted(claim.measured if claim.partial else valued | group.selectors):
             self._draws[variable].add(claim.draw)

@@ -75,3 +75,51 @@ def test_the_verdict_is_that_of_the_pooled_rows(tmp_path, several_rows):
         else:
             assert mean(members, where=f"serial == {serial} | y < 0").rows[0].sd == pytest.approx(own.x.std())
     assert 0 < sum(verdicts) < len(verdicts) / 2
+
+
+def test_the_other_measurement_of_a_pair_cannot_choose_a_stranger(study):
+    with pytest.raises(smpc.Refused, match="max_dominance"):
+        MemoryConsortium(study).run("t_test", variable="x", paired_with=f"ifelse({STRANGER.format(60)}, y, NA)")
+
+
+@pytest.mark.parametrize(
+    ("arm", "where"),
+    [(f"I({STRANGER.format(60)})", None), ("ill", f"ill != {people().ill[199]} | {STRANGER.format(60)}")],
+)
+def test_nor_does_a_table_of_balance_give_the_strangers_value(study, arm, where):
+    with pytest.raises(smpc.Refused, match="spread of a covariate"):
+        MemoryConsortium(study).run("propensity", treatment=f"{arm} ~ x", formula="y", where=where, estimand="ATT")
+
+
+def test_a_compound_condition_can_choose_the_people_of_a_table_of_balance(study):
+    fit = MemoryConsortium(study).run("propensity", treatment="ill ~ x", formula="y", where="x > 50 | group == 'a'")
+    assert not fit.approximate
+    treated = study.pooled.query("(x > 50 | group == 'a') & ill == 1")
+    assert fit.balance[0].mean_treated == pytest.approx(treated.x.mean())
+
+
+@pytest.mark.parametrize("term", ["I(y * (1 + ceiling(serial/16)/1000))", "y:I(1 + ceiling(serial/16)/1000)"])
+def test_a_term_cannot_copy_the_outcome_for_all_but_a_stranger(study, term):
+    with pytest.raises((smpc.Refused, smpc.FitError)):
+        MemoryConsortium(study, OPEN).run("glm", formula=f"y ~ {term} + sqrt(serial)", where="serial <= 17")
+
+
+AIMED = "ill * (1 + pmax(serial, 102) - 2 * pmax(serial, 103) + pmax(serial, 104))"
+
+
+@pytest.mark.parametrize(
+    ("analysis", "fields", "outcome"),
+    [
+        ("summary", {"variables": [AIMED]}, "suppressed"),
+        ("summary", {"variables": ["y * ceiling(serial/298)"]}, "suppressed"),
+        ("correlation", {"variables": [AIMED, "y"]}, "suppressed"),
+        ("glm", {"formula": f"I({AIMED}) ~ 1"}, "suppressed"),
+        ("summary", {"variables": ["x * y", "x - y", "pmin(x, 60)"]}, "approximate"),
+        ("glm", {"formula": "I(y - x) ~ x * ill"}, "approximate"),
+    ],
+)
+def test_a_measure_that_can_be_aimed_is_charged_as_a_compound_condition_is(study, analysis, fields, outcome):
+    members = MemoryConsortium(study)
+    mean(members, "y")
+    assert members.run(analysis, where="serial != 5", **fields).approximate
+    assert members.sites["site-1"].outcomes[-1] == outcome

@@ -141,7 +141,10 @@ def test_constants_are_releases_like_any_other(members):
     assert "constants" not in dict(members.openings)
 
 
-@pytest.mark.parametrize(("inner", "outcome"), [("ifelse(serial == 21, NA, x)", "approximate"), ("x", "answered")])
+@pytest.mark.parametrize(
+    ("inner", "outcome"),
+    [("ifelse(serial == 21, NA, x)", "suppressed"), ("x - patchy", "approximate"), ("x", "answered")],
+)
 def test_a_constant_with_noise_counts_against_the_budget(members, inner, outcome):
     exact(mean(members))
     members.run("summary", variables=["z"], where=f"mean({inner}) > -1000")
