@@ -46,6 +46,12 @@ ORACLES = {
         10_000,
         f"cmprsk::crr(s$months, as.integer(s$cause) - 1, model.matrix(~ {MODEL.split('~')[1]}, s)[, -1])",
     ),
+    "Net survival by arm, monthly": (
+        "rs.surv",
+        20_000,
+        "relsurv::rs.surv(Surv(months * 30.44, death) ~ arm, s, life, "
+        "rmap = list(age = age * 365.241, sex = 1, year = as.Date(diagnosis)))",
+    ),
     "Excess hazard": (
         "rsadd",
         ROWS,
