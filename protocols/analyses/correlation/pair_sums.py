@@ -46,9 +46,9 @@ class PairSums:
         self.reach = np.maximum(self.centre - low, high - self.centre)
         """The farthest that any value lies from `centre`."""
 
-    def _blocks(self, members: Bools, variables: Sequence[Quantity]) -> Iterator[tuple[Block, Floats, Bools]]:
-        for block in self._rows.blocks(members, _block_rows(variables)):
-            yield block, *_values(variables, block)
+    def _total(self, function: Callable[[Sequence[Quantity], Block], Floats], zeros: Floats) -> Floats:
+        variables = self._variables
+        return sum(self._rows.map(functools.partial(function, variables), self._members, _block_rows(variables)), zeros)
 
     def terms(self) -> tuple[Floats, Floats | float, Callable[[], Floats]]:
         """For `Concentration`: `magnitudes`, a bound on any one person's part, and the sums of those parts squared.
@@ -56,26 +56,12 @@ class PairSums:
         With several rows for a person, the sums of |x| within each class follow.
         """
         if self._rows.persons is not None:
-            totals, squares = self._by_person()
+            size = len(self.centre)
+            totals, squares = self._total(_by_person, np.zeros((2, size, size + 2 * len(self.counts))))
             return totals, np.inf, lambda: squares
         top = self.largest
         peaks = np.hstack([np.outer(top, top), np.outer(top**2, np.ones(len(self.counts)))])
-        return self.magnitudes, peaks, self._squared_terms
-
-    def _squared_terms(self) -> Floats:
-        blocks = self._blocks(self._members, self._variables)
-        sums = (_magnitudes(values**2, *_classes(self._variables, values, absent)) for _, values, absent in blocks)
-        return functools.reduce(np.add, sums, np.zeros_like(self.magnitudes))
-
-    def _by_person(self) -> Floats:
-        sums = np.zeros((2, len(self.centre), len(self.centre) + 2 * len(self.counts)))
-        for block, values, absent in self._blocks(self._members, self._variables):
-            (rows, which), sizes = _classes(self._variables, values, absent), np.abs(values)
-            for at, own in enumerate(sizes):
-                products, squares, plain = (block.by_person((each * own).T) for each in (sizes, rows * own, rows))
-                parts = np.hstack([products, squares[:, which], plain[:, which]])
-                sums[:, at] += parts.sum(axis=0), np.square(parts).sum(axis=0)
-        return sums
+        return self.magnitudes, peaks, lambda: self._total(_squared_terms, np.zeros_like(self.magnitudes))
 
     @property
     def _exact_counts(self) -> Array:
@@ -104,9 +90,13 @@ class PairSums:
 
     def scan(self, members: Bools, chosen: Sequence[int], columns: int, find: Finder) -> Iterator[list[Floats]]:
         """For `Leverage`: the rows behind the first `columns` of `joint_moments`, for some variables and people."""
-        for block, values, absent in self._blocks(members, [self._variables[at] for at in chosen]):
-            matrix = np.vstack([np.ones(block.size), values - self.centre[list(chosen), None], absent])
-            yield find(matrix[:columns], block.persons)
+        variables, centre = [self._variables[at] for at in chosen], self.centre[list(chosen), None]
+
+        def of_block(block: Block) -> list[Floats]:
+            values, absent = _values(variables, block)
+            return find(np.vstack([np.ones(block.size), values - centre, absent])[:columns], block.persons)
+
+        return self._rows.map(of_block, members, _block_rows(variables))
 
 
 def _block_rows(variables: Sequence[Quantity]) -> int:
@@ -129,6 +119,21 @@ def _classes(variables: Sequence[Quantity], values: Floats, absent: Bools) -> tu
     lacking, flags = absent.any(axis=1), _flags(variables)
     rows = np.vstack([np.ones(values.shape[1]), ~absent[lacking], ~absent[flags] - values[flags], values[flags]])
     return rows, np.append(lacking.cumsum() * lacking, np.arange(lacking.sum() + 1, len(rows)))
+
+
+def _squared_terms(variables: Sequence[Quantity], block: Block) -> Floats:
+    values, absent = _values(variables, block)
+    return _magnitudes(values**2, *_classes(variables, values, absent))
+
+
+def _by_person(variables: Sequence[Quantity], block: Block) -> Floats:
+    values, absent = _values(variables, block)
+    (rows, which), sizes, sums = _classes(variables, values, absent), np.abs(values), []
+    for own in sizes:
+        products, squares, plain = (block.by_person((each * own).T) for each in (sizes, rows * own, rows))
+        parts = np.hstack([products, squares[:, which], plain[:, which]])
+        sums.append([parts.sum(axis=0), np.square(parts).sum(axis=0)])
+    return np.array(sums).swapaxes(0, 1)
 
 
 def _of_block(variables: Sequence[Quantity], block: Block) -> tuple[Array, ...]:

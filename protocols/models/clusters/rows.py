@@ -53,13 +53,16 @@ class ClusterRows:
 
     def __init__(self, table: Floats, fixed: int, all_keys: Floats | None) -> None:
         """`all_keys` are those of the site's clusters, unless these are people."""
+        if all_keys is not None and len(all_keys) > 1:
+            places = np.searchsorted(all_keys, table[0]).astype(np.min_scalar_type(len(all_keys)))  # sorted by radix
+            table = table.take(np.argsort(places, kind="stable"), axis=1)
         keys, persons, self.noise, self.response, self.offset, weights = table[:6]
         self.columns, self.random_columns = table[6 : 6 + fixed], table[6 + fixed :]
         self.starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
         self.sizes, by_person = np.diff(self.starts, append=len(keys)), all_keys is None
         self.present = slice(None) if all_keys is None else np.searchsorted(all_keys, keys[self.starts])
         """Where these clusters are among the `Clusters`."""
-        self._persons = None if by_person else np.unique(persons, return_inverse=True)[1]
+        self._persons = None if by_person else (persons - persons.min()).astype(np.intp)
         # Noise makes copies of people: of a whole cluster, or of some rows within one.
         self.cluster_copies: Floats | float = self.noise if by_person else 1.0
         self.row_copies: Floats | float = 1.0 if by_person else self.noise
@@ -172,7 +175,7 @@ class _TableReader:
         if kept_rows is not None:
             _, starts, sizes = np.unique(table[0], return_index=True, return_counts=True)
             table = table.compress(np.arange(block.size) < np.repeat(starts + kept_rows[sizes], sizes), axis=1)
-        return table.take(np.argsort(table[0], kind="stable"), axis=1) if self.grouping.factor else table
+        return table
 
 
 class SiteClusters:

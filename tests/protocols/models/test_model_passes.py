@@ -44,6 +44,7 @@ SURVIVAL = {
 }
 SPELLS = {
     "curve": ("kaplan_meier", {"formula": f"{LATE} ~ sex", "times": [3, 5]}),
+    "correlation": ("correlation", {"variables": ["age", "bmi", "dose"], "use": "pairwise"}),
     "clustered": ("cox", {"formula": f"{LATE} ~ age + dose + strata(site)", "robust": True}),
 }
 CLUSTERS = {
@@ -53,6 +54,10 @@ CLUSTERS = {
     "sites": ("mixed", {"formula": "level ~ years + age + (1 | site)"}),
     "gee": ("gee", {"formula": "ill ~ years + arm", "family": "binomial", "correlation": "exchangeable"}),
 }
+
+
+def mostly_long(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 class RowlessPickler(cloudpickle.Pickler):
@@ -112,12 +117,12 @@ def registry(tmp_path_factory, followed):
     return MemoryConsortium(cohort.with_life_table(cohort.deal(tmp_path_factory.mktemp("own"), *followed)), FORGETFUL)
 
 
-@pytest.mark.parametrize("name", SURVIVAL)
+@pytest.mark.parametrize("name", mostly_long(SURVIVAL, "test", "pooled", "late", "fine_gray", "net"))
 def test_further_models_need_no_rows_at_the_site(registry, monkeypatch, name):
     assert_same_elsewhere(registry, monkeypatch, *SURVIVAL[name])
 
 
-@pytest.mark.parametrize("name", ["curve", "test", "by site", "incidence", "net"])
+@pytest.mark.parametrize("name", mostly_long(["curve", "test", "by site", "incidence", "net"], "curve"))
 def test_nor_do_their_approximate_answers(registry, monkeypatch, name):
     with noisy_answers.with_noise(registry):
         assert_same_elsewhere(registry, monkeypatch, *SURVIVAL[name])
@@ -131,10 +136,10 @@ def test_a_persons_spells_stay_together(tmp_path, followed, monkeypatch, name):
     spells = [frame[frame.months <= 2], longer.assign(months=2, died=0), longer.assign(start=2, dose=1 - longer.dose)]
     variables = variables | {"person": {"type": "identifier"}, "dose": cohort.number()}
     study = cohort.deal(tmp_path, pd.concat(spells), variables, id="person", several_rows=True)
-    assert_same_elsewhere(MemoryConsortium(study, FORGETFUL), monkeypatch, *SPELLS[name])
+    assert_same_elsewhere(MemoryConsortium(study, FORGETFUL), monkeypatch, *SPELLS[name], fewest_passes=5)
 
 
-@pytest.mark.parametrize("name", CLUSTERS)
+@pytest.mark.parametrize("name", mostly_long(CLUSTERS, "wards", "gee"))
 def test_clusters_may_reach_across_blocks(tmp_path, monkeypatch, name):
     members = MemoryConsortium(visits.write(tmp_path, people=360), FORGETFUL | {"share_site_estimates": True})
     assert_same_elsewhere(members, monkeypatch, *CLUSTERS[name])

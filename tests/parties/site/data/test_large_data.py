@@ -15,7 +15,7 @@ import pytest
 import smpc
 from parties.site.config import SiteConfig
 from parties.site.daemon.snapshot import count_rows
-from parties.site.data import streaming
+from parties.site.data import partitioned, streaming
 from parties.site.data.cluster import Cluster as DaskCluster
 from parties.site.data.cluster_settings import DaskSettings
 from parties.site.data.intake import load_rows
@@ -279,9 +279,27 @@ def test_a_row_gets_the_same_noise_however_it_is_read(tmp_path, own_study, clust
     with contextlib.ExitStack() as resources:
         storage, intake = streaming.Storage(tmp_path, resources), IntakeSettings()
         workers = DaskCluster(DaskSettings(**cluster.settings), tmp_path, folder, codebook, intake)
-        partitioned = load_partitions(resources.enter_context(contextlib.closing(workers)), storage.spool())
-        for rows in (partitioned, storage.load(file, codebook, intake, True)):
+        at_workers = load_partitions(resources.enter_context(contextlib.closing(workers)), storage.spool())
+        for rows in (at_workers, storage.load(file, codebook, intake, True)):
             assert weights(rows) == pytest.approx(weights(load_rows(file, codebook)), rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"analysis": "cox", "formula": "Surv(months, died) ~ age + sex", "test_proportional_hazards": True},
+        {"analysis": "kaplan_meier", "formula": "Surv(months, died) ~ sex", "times": [3, 5], "where": "serial > 100"},
+    ],
+    ids=lambda request: request["analysis"],
+)
+def test_a_survival_analysis_and_its_history_fetch_no_columns(tmp_path, own_study, cluster, monkeypatch, request_):
+    members, reference = MemoryConsortium(own_study), MemoryConsortium(own_study)
+    folder, codebook = write_partitions(tmp_path, own_study.files[0], [1, 1, 250]), members.definition.codebook
+    monkeypatch.setattr(partitioned._RemoteColumn, "_read", lambda *_: pytest.fail("The site fetched a column."))
+    workers = DaskCluster(DaskSettings(**cluster.settings), tmp_path, folder, codebook, IntakeSettings())
+    with contextlib.closing(workers), contextlib.closing(Spool(tmp_path)) as spool:
+        members.sites["site-1"].rows = load_partitions(workers, spool)
+        assert_matches(members.run(**request_).model_dump(), reference.run(**request_).model_dump(exclude={"job"}))
 
 
 def test_the_custodian_learns_what_is_wrong_with_a_partition(tmp_path, own_study, cluster):

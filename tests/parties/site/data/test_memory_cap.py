@@ -30,7 +30,7 @@ VARIABLES |= {"age": cohort.number(0, 100, 0), "entry": {"type": "date"}, "arm":
 DEATH, PLACED = 'Surv(months, cause != "none")', {"age": "age", "entry": "entry"}
 ANALYSES = {
     "cox": {"formula": f"{DEATH} ~ a + b + arm"},
-    "kaplan_meier": {"formula": f"{DEATH} ~ arm", "times": [6, 12, 18]},
+    "kaplan_meier": {"formula": f"{DEATH} ~ arm"},
     "table_one": {"variables": ["a", "b", "cause"], "by": "arm"},
     "glm": {"formula": "y ~ a + b + arm", "family": "binomial"},
     "quantiles": {"variable": "a"},
