@@ -221,12 +221,6 @@ class People:
     def mask(self, population: Population) -> Bools:
         return from_bits(self._bits(population), self.rows.size)
 
-    def cells(self, partition: Partition) -> Integers:
-        """The cell of each row of the population. It takes 8 bytes a row, where `Partition.codes` works by block."""
-        mask = self.mask(partition.population)
-        codes = (self._codes(split)[mask] for split in partition.splits)
-        return cell_codes(partition.splits, codes, int(np.count_nonzero(mask)))
-
     # Numbers of rows, for statistics
 
     def row_count(self, population: Population) -> int:
