@@ -16,6 +16,8 @@ from typing import Any
 import cffi
 from llvmlite import binding, ir
 
+from protocols.errors import Unavailable
+
 WORD_BITS = 64
 _WORD, _BYTE, _POINTER = ir.IntType(WORD_BITS), ir.IntType(8), ir.PointerType()
 _ffi = cffi.FFI()
@@ -23,6 +25,13 @@ address = _ffi.from_buffer
 """Of a contiguous array or of bytes, for a kernel's `Memory`. It keeps them alive."""
 _engines: list[Any] = []  # which own the machine code
 
+try:
+    binding.check_jit_execution()
+except OSError:
+    raise Unavailable(
+        "A member's system forbids the machine code in which smpc computes on shares. Its operator must let the daemon "
+        "make memory executable: leave out systemd's MemoryDenyWriteExecute, or allow SELinux's execmem."
+    ) from None
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 

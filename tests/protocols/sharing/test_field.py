@@ -120,6 +120,21 @@ assert "llvmlite" not in sys.modules
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="prctl")
+def test_a_system_that_forbids_executable_memory_gets_a_remedy():
+    program = """
+import ctypes
+from protocols.sharing.field import NARROW
+if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE, from Linux 6.3
+    raise SystemExit(77)
+NARROW.combine([(2, NARROW.array([1]))])
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    if run.returncode == 77:
+        pytest.skip("this kernel cannot forbid it")
+    assert run.returncode == 1 and "MemoryDenyWriteExecute" in run.stderr.splitlines()[-1]
+
+
 def test_the_narrow_field_extends_to_a_field():
     """Rabin's test of the polynomial: it divides x**p⁴ − x, and shares no factor with x**p² − x."""
 
