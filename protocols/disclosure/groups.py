@@ -17,8 +17,7 @@ from protocols.arrays import Bools, Integers
 from protocols.consortium.policy import Policy
 from protocols.errors import Refused
 from protocols.job.party import Party
-from protocols.mpc.lanes import MAIN, lane
-from protocols.mpc.membership import Run, Test, within
+from protocols.mpc.membership import Run, Test, zero_within
 from protocols.mpc.shared import Shared, stack
 from protocols.sharing.encoding import Contribution, Encoding
 
@@ -82,12 +81,7 @@ def _unsafe(policy: Policy, sizes: Shared) -> Test:
 
 async def decide(party: Party, label: str, *tests: Test) -> list[Bools]:
     """Opens the verdicts, with the sites' pending flags. Six hops under the default policy, however many tests."""
-
-    async def settle_flags() -> None:
-        if lane.get() == MAIN:
-            await party.settle_flags()
-
-    return await within(party.engine, label, tests, settle_flags)
+    return await party.verdicts(label, *await zero_within(party.engine, tests))
 
 
 async def screen(

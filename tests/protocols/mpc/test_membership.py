@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from protocols.mpc.membership import Run, within
+from protocols.mpc.membership import Run, zero_within
 from protocols.sharing.field import NARROW
 from tests.support.memory import compute
 
@@ -11,15 +11,11 @@ VALUES = np.arange(-3, 60)
 RANGES = [range(start, start + length) for start in (0, 1) for length in (*range(1, 16), 31, 50)]
 
 
-async def nothing():
-    pass
-
-
 @pytest.mark.parametrize(("parties", "threshold"), [(3, 1), (4, 1), (5, 2)])
 def test_verdicts_are_those_of_the_plain_values(parties, threshold):
     async def decide(mpc, values):
         tests = [[Run(values, each)] for each in RANGES] + [[Run(values, range(3)), Run(values * 2, range(40, 47))]]
-        return await within(mpc, "verdict: test", tests, nothing)
+        return await mpc.are_zero("verdict: test", *await zero_within(mpc, tests))
 
     *single, either = compute(decide, (NARROW, VALUES), parties=parties, threshold=threshold)
     assert [VALUES[each].tolist() for each in single] == list(map(list, RANGES))
@@ -28,7 +24,7 @@ def test_verdicts_are_those_of_the_plain_values(parties, threshold):
 
 def test_what_is_opened_is_uniform_but_for_the_verdict():
     async def watch(mpc, values):
-        await within(mpc, "verdict: test", [[Run(values, range(6))]], nothing)
+        await mpc.are_zero("verdict: test", *await zero_within(mpc, [[Run(values, range(6))]]))
         return [opened for _, opened in mpc._peers.openings]
 
     (verdicts,) = compute(watch, (NARROW, np.repeat([2, 7], 2000)))

@@ -12,7 +12,7 @@ from protocols.errors import Aborted, ProtocolError, from_problem
 from protocols.mpc.comparison import Signs, _windows, is_negative
 from protocols.mpc.lanes import lane
 from protocols.mpc.membership import Run as Among
-from protocols.mpc.membership import within
+from protocols.mpc.membership import zero_within
 from protocols.mpc.search import widen
 from protocols.mpc.shuffle import Shuffle
 from protocols.mpc.verification import DIGEST_BYTES, Seal
@@ -44,7 +44,7 @@ async def zero_tests(engine, narrow, wide):
 
 
 async def membership(engine, narrow, wide):
-    return (await within(engine, "verdict", [[Among(narrow, range(1, 6))]], engine.verify))[0].tolist()
+    return (await engine.are_zero("verdict", *await zero_within(engine, [[Among(narrow, range(1, 6))]])))[0].tolist()
 
 
 async def comparison(engine, narrow, wide):
