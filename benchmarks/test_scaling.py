@@ -15,7 +15,10 @@ from benchmarks.catalogue import POLICY, WORK, reworded, write_registry
 from benchmarks.network import DELAY, networked
 
 CHOSEN = ["summary", "table", "quantiles, on a grid", "glm, logistic", "cox"]
-AT_MANY_SITES = ["summary", "table", "glm, logistic", "kaplan_meier", "cox"]
+AT_MANY_SITES = {name: WORK[name].request for name in ("summary", "table", "glm, logistic", "cox")}
+AT_MANY_SITES["kaplan_meier, 3 times"] = WORK["kaplan_meier"].request | {"times": [30, 60, 90]}
+# With so few people at a site in each step, the history needs its secret test.
+AT_MANY_SITES["kaplan_meier, round_times"] = WORK["kaplan_meier"].request
 SITES = [int(each) for each in os.environ.get("SMPC_SITES", "3 30 100").split()]
 ROUNDS = 3
 
@@ -41,7 +44,7 @@ def test_sites(race, report, with_sites, work):
         return np.array([seconds[0] / len(roles[0]), seconds[1] / sites, time.process_time(), *carried])
 
     def run():
-        return with_sites.run(reworded(WORK[work].request))
+        return with_sites.run(reworded(AT_MANY_SITES[work]))
 
     before = spent()
     result = race(f"{work}, 60,000 rows, 50 ms apart", f"smpc, {sites} sites", run, rounds=1, warmup=0)

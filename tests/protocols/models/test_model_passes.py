@@ -11,6 +11,7 @@ import pytest
 from protocols.job.analysis import Part
 from protocols.job.site import Site
 from protocols.models import noise
+from protocols.models.clusters.estimation import ClusterModel
 from protocols.models.glm import strata
 from protocols.rows import Block, Pieces, Rows
 from tests.conftest import FORGETFUL
@@ -66,7 +67,7 @@ class RowlessPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def assert_same_elsewhere(members, monkeypatch, analysis, fields, fewest_passes=10):
+def assert_same_elsewhere(members, monkeypatch, analysis, fields, fewest_passes=10, rel=1e-7):
     """As on a cluster: the rows lie in two partitions, and only a copy of a function may read their blocks."""
     expected, passes, blocks = (
         members.run(analysis, **fields).model_dump(exclude={"job", "iterations"}),
@@ -92,7 +93,7 @@ def assert_same_elsewhere(members, monkeypatch, analysis, fields, fewest_passes=
     monkeypatch.setattr(Rows, "in_memory", False)
     monkeypatch.setattr(Rows, "blocks", fetch)
     monkeypatch.setattr(strata, "_REMEMBERED_ROWS", 0)
-    assert_matches(members.run(analysis, **fields).model_dump(), expected)
+    assert_matches(members.run(analysis, **fields).model_dump(), expected, rel)
     assert len(passes) >= fewest_passes
 
 
@@ -142,7 +143,7 @@ def test_a_persons_spells_stay_together(tmp_path, followed, monkeypatch, name):
 @pytest.mark.parametrize("name", mostly_long(CLUSTERS, "wards", "gee"))
 def test_clusters_may_reach_across_blocks(tmp_path, monkeypatch, name):
     members = MemoryConsortium(visits.write(tmp_path, people=360), FORGETFUL | {"share_site_estimates": True})
-    assert_same_elsewhere(members, monkeypatch, *CLUSTERS[name])
+    assert_same_elsewhere(members, monkeypatch, *CLUSTERS[name], rel=ClusterModel.tolerance)
 
 
 def test_the_rows_at_the_median_are_counted_block_by_block():
