@@ -162,7 +162,9 @@ class TieSizes:
         """Of the slots with events, from the smallest up."""
         self.orders: list[int] = []
         """Of the power series that are still worth trying."""
-        if (events := int(sizes.sum())) >= max(_MANY_EVENTS, _EVENTS_IN_A_SLOT * self._real):
+        # Noise can turn one event into a tie. Whether a series suffices would then tell whether that person had it.
+        events = int(sizes.sum())
+        if events >= max(_MANY_EVENTS, _EVENTS_IN_A_SLOT * self._real) and not party.approximation.estimates:
             ratios = np.minimum(self.sizes * _DWINDLING / people, 1)
             powers = ratios * ratios
             for order in _ORDERS:

@@ -93,6 +93,7 @@ def write_large(folder, last_tie=(0, 0), size=6000):
     months, died = np.ceil(np.minimum(death, leaving)).astype(int), 1 * (death < leaving)
     months[: sum(last_tie)], died[: sum(last_tie)] = 122, np.repeat([1, 0], last_tie)
     columns = {"x": x, "treated": treated, "arm": rng.choice(["a", "b"], size), "w": rng.uniform(0.2, 3, size)}
+    columns["serial"] = np.arange(size)
     return registry.small_study(folder, 125, time=months, event=died, start=rng.integers(0, months) // 3, **columns)
 
 
@@ -129,3 +130,10 @@ def test_a_tie_that_holds_much_of_its_risk_set_gets_a_longer_series(tmp_path, ru
 def test_a_small_study_opens_no_verdict_on_its_ties(tmp_path, rules):
     MemoryConsortium(write_large(tmp_path, size=3000), FORGETFUL).run("cox", formula="Surv(time, event) ~ x")
     assert rules == [None]
+
+
+def test_nor_does_a_fit_with_noise_in_which_one_person_outlasts_all_others(tmp_path, rules):
+    """With noise, that person's slot can count as a tie. A series would fail on it only if they had the event."""
+    consortium = MemoryConsortium(write_large(tmp_path, (1, 0), size=20_000))
+    fit = consortium.run("cox", formula="Surv(time, event) ~ x", where="time <= 120 | serial == 0")
+    assert "estimates" in fit.approximate and rules == [None]
