@@ -439,6 +439,6 @@ def decode_frame(data: bytes) -> Frame:
 def decode_frames(data: bytes) -> Iterator[Frame]:
     """From one frame, or from a *bundle*: a list of encoded frames that were waiting to be sent at the same time."""
     content = wire.unpack(data)
-    if isinstance(content, tuple) and 0 < len(content) <= FRAMES_IN_A_BUNDLE:
+    if isinstance(content, tuple) and len(content) <= FRAMES_IN_A_BUNDLE and set(map(type, content)) == {bytes}:
         return map(decode_frame, content)
     return iter([wire.validate(_frame_adapter(), content)])

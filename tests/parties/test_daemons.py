@@ -192,7 +192,7 @@ def test_frames_that_wait_together_arrive_in_order_in_few_messages():
 
     asyncio.run(write())
     assert len(messages) == 4 and [frame for each in messages for frame in decode_frames(each)] == frames
-    for wrong in ([], [5], [frames[0].encode()] * 65, [messages[0]]):
+    for wrong in ([], [5], [np.zeros(3)], [frames[0].encode()] * 65, [messages[0]]):
         with pytest.raises(ProtocolError):
             list(decode_frames(wire.pack(wrong)))
 
