@@ -227,6 +227,8 @@ class _CompiledField(Field):
         return self._kernels.inner_products(left.reshape(-1, 1, 1), right.reshape(-1, 1, 1)).reshape(left.shape)
 
     def matmul(self, left: Array, right: Array) -> Array:
+        if left.dtype != right.dtype:
+            raise ValueError("the factors do not fit each other")
         if left.ndim < 2 or right.ndim < 2:
             rows, columns = left[None] if left.ndim < 2 else left, right[:, None] if right.ndim < 2 else right
             return self.matmul(rows, columns).squeeze((-2,) * (left.ndim < 2) + (-1,) * (right.ndim < 2))

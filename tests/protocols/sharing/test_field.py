@@ -99,6 +99,8 @@ def test_arrays_that_do_not_fit_never_reach_machine_code():
         lambda: field.multiply(x, other),
         lambda: field.matmul(x, x),
         lambda: field.running_sums(other, 0),
+        lambda: field.matmul(field.array([1, 2]), np.array([1, -2])),
+        lambda: field.matmul(field.array([1, 2]), np.array([1, 2], object)),
         lambda: field.shifted(other, 1),
         lambda: field.random_below(100, (5,), lambda _: bytes(60)),
     ):
