@@ -82,26 +82,11 @@ class Span:
                 exact = _dependency(span.factor.products[:rank, :rank], overlaps, column[at], weights)
                 span.dependencies = exact and hashlib.sha256(span.dependencies + b"%d" % at + exact).digest()
                 continue
-            residual = span._largest_residual(weights, overlaps, column[at] - rest, matrix.most_rows)
             span.pivots = np.append(span.pivots, at)
             span.factor = span.factor.grown(rank, column[span.pivots], np.append(-weights, 1) / math.sqrt(rest))
-            span._pending, span._tight = span._pending + residual**2 / rest, False
+            residual = max(1 - weights[weights < 0].sum(), weights[weights > 0].sum())
+            span._pending, span._tight = span._pending + (matrix.most_rows * residual) ** 2 / rest, False
         return span
-
-    def _largest_residual(self, weights: Floats, overlaps: Integers, explained: float, most_rows: int) -> float:
-        """A bound on what these weights of the pivots leave of a new column, for any person.
-
-        Most weights are tiny, but there are many. Beyond the nearest whole ones, they give a vector of known length,
-        and by the inequality of Cauchy and Schwarz a person has no more of its square than their leverage.
-        """
-
-        def reach(own: Floats) -> float:
-            return float(most_rows * max(1 - own[own < 0].sum(), own[own > 0].sum()))
-
-        used = np.flatnonzero(np.rint(weights))
-        whole = np.rint(weights[used])
-        beyond = explained - 2 * whole @ overlaps[used] + whole @ self.factor.products[np.ix_(used, used)] @ whole
-        return min(reach(weights), reach(whole) + math.sqrt((self._bound + self._pending) * (abs(beyond) + 0.25)))
 
     def clears(self, matrix: SetMatrix, limit: float) -> bool:
         """Whether everyone's leverage is below the limit. It reads the rows only if the running bound is not enough."""
