@@ -99,7 +99,7 @@ def test_the_sites_that_a_sharp_answer_needs(coefficients, needed):
 
 
 @pytest.mark.parametrize("spread", [0.1, 0.3])
-@pytest.mark.parametrize("coefficients", [1, 3, 7])
+@pytest.mark.parametrize("coefficients", [1, 3, pytest.param(7, marks=pytest.mark.long)])
 @pytest.mark.parametrize("history", [False, True])
 def test_a_sharp_answer_hides_each_of_enough_sites(coefficients, history, spread):
     sizes = SIZES[: blur.sites_for_a_sharp_answer(coefficients, with_history=history)]

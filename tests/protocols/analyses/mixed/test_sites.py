@@ -89,7 +89,7 @@ def test_six_sites_that_keep_no_history_get_lme4s_answer(study, answers, name):
 
 
 @needs_r
-@pytest.mark.parametrize("name", ["REML", "logistic"])
+@pytest.mark.parametrize("name", ["REML", pytest.param("logistic", marks=pytest.mark.long)])
 def test_by_default_they_get_a_rough_one_which_a_repeat_does_not_sharpen(study, answers, name):
     members, (formula, family, _) = MemoryConsortium(study), FITS[name]
     result = members.run("mixed", formula=formula, family=family)
@@ -113,6 +113,7 @@ def test_noise_grows_with_each_answer_on_four_sites_until_they_must_consent(tmp_
     assert members.run("mixed", formula="flat ~ (1 | site)").blur == 0.1
 
 
+@pytest.mark.long
 def test_only_the_first_answer_on_many_sites_is_sharp(tmp_path):
     members = MemoryConsortium(write(tmp_path, NINE))
     first, second = (members.run("mixed", formula=f"{name} ~ age + (1 | site)") for name in ("level", "flat"))
@@ -170,3 +171,12 @@ def test_after_the_pooled_fit_a_party_sees_only_signs_and_the_answers_own_number
     for label, signs in members.openings:
         if label == sites.SIGNS:
             assert set(signs.tolist()) <= {0, 1} and (np.diff(signs) <= 0).all()
+
+
+@pytest.mark.long
+def test_a_second_fit_without_one_person_has_the_historys_noise_too(study):
+    members, request = MemoryConsortium(study), {"formula": "ill ~ age + (1 | site)", "family": "binomial"}
+    first, second = members.run("mixed", **request), members.run("mixed", **request, where="serial != 17")
+    assert second.approximate == ["counts", "estimates"] and second.blur == blur.ROUGH
+    for one, other in zip(first.coefficients, second.coefficients, strict=True):
+        assert 0 < abs(one.estimate - other.estimate) < 2 * one.std_error
