@@ -15,7 +15,7 @@ from protocols.formula import ranges
 from protocols.formula.factors import Quantity, Split
 from protocols.formula.operations import distinct, is_monotone, sides_of
 from protocols.formula.reader import ExpressionReader
-from protocols.formula.syntax import Chain, Name, Node, bare, rejection
+from protocols.formula.syntax import Call, Chain, Name, Node, bare, names_in, rejection
 from protocols.formula.variables import Number
 from protocols.rows import Block, Rows
 
@@ -53,8 +53,36 @@ def summed(read: ExpressionReader, node: Node) -> Quantity:
         mixed=(
             *(each for each in quantity.mixed if not each.dated),
             *(_cell(quantity, each) for each in cells),
+            *cells_of_kinks(read, node),
         ),
     )
+
+
+def cells_of_kinks(read: ExpressionReader, node: Node) -> list[Quantity]:
+    """Each combination of the sides of its kinks, steps and conditions, if it combines those with another variable.
+
+    A combination that held one person could give them a value that nobody else can have. Noise does not hide that:
+    under any weights, the mean square of zeros and ones is their mean.
+    """
+    operands = inner.operands if isinstance(inner := bare(node), Call | Chain) else []
+    varying = [each for each in operands if names_in(each) & read.codebook.variables.keys()]
+    if len(varying) == 1:
+        return cells_of_kinks(read, varying[0])
+    if not varying or not isinstance(whole := read.factor(node), Quantity):
+        return []
+    if len(whole.variables) < 2 or whole.interval or whole.dated or not (whole.pieces or whole.stepped):
+        return []
+    splits = distinct([*whole.splits, *(split for family in whole.pieces for split, _ in family)])
+    if (whole.stepped and whole.intricate) or math.prod(len(each.levels) for each in splits) > _MOST_CELLS:
+        raise rejection(
+            node,
+            "its steps and kinks cannot be checked. Round last, use fewer of them, "
+            "or give the rounded variable a narrow min and max in the codebook",
+        )
+    crossed = dataclasses.replace(whole, label=f"the pieces of {whole.label}", splits=splits)
+    cells = itertools.product(*(range(len(each.levels)) for each in splits))
+    # A model checks only its measured parts for dominance.
+    return [dataclasses.replace(_cell(crossed, each), measured=True) for each in cells]
 
 
 def _cell(quantity: Quantity, levels: tuple[int, ...]) -> Quantity:

@@ -21,7 +21,7 @@ from protocols.disclosure.history.selection import Selector, compounded
 from protocols.disclosure.leverage import Leverage
 from protocols.errors import DataError, Refused
 from protocols.formula.factors import Factor, Quantity, Split
-from protocols.formula.operations import combined, distinct, holds, is_monotone
+from protocols.formula.operations import combined, distinct, holds
 from protocols.formula.syntax import numbers_in
 from protocols.formula.terms import Column, Formula, Term
 from protocols.job.analysis import Part, Plan, Shares, site_step
@@ -154,7 +154,7 @@ class Model(Part):
         response = self._response.factor
         if not (isinstance(response, Quantity) and response.measured):
             return False
-        if len(response.variables) > 1 and not (response.linear or is_monotone(response)):
+        if len(response.variables) > 1 and (response.pieces or response.stepped or response.splits):
             return True
         # A column that mixes the response with something else can copy it for all but one person.
         mixtures = (variables_of(each for each in term.quantities if each.measured) for term in self._terms)

@@ -12,6 +12,7 @@ from protocols.errors import InvalidRequest
 from protocols.formula import forms
 from protocols.formula.expressions import Expressions
 from protocols.formula.factors import Factor, Quantity, Split, indicator
+from protocols.formula.measures import cells_of_kinks
 from protocols.formula.operations import combined, holds, is_monotone
 from protocols.formula.ranges import BINARY
 from protocols.formula.syntax import Call, Node, bare, bind, deparse, rejection
@@ -37,6 +38,8 @@ class Response:
             raise InvalidRequest(
                 f'{factor.label} is a category, and a {family.name} response must be a number. Use family = "binomial".'
             )
+        if isinstance(factor, Quantity) and not self.trials and (cells := cells_of_kinks(expressions, node)):
+            factor = dataclasses.replace(factor, mixed=(*factor.mixed, *cells))
         self.factor = factor
         self.measured = isinstance(factor, Quantity) and factor.measured
         self.family = family(isinstance(factor, Split) or (factor.range == BINARY and not self.measured), link)

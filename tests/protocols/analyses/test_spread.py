@@ -105,15 +105,38 @@ def test_a_term_cannot_copy_the_outcome_for_all_but_a_stranger(study, term):
 
 
 AIMED = "ill * (1 + pmax(serial, 102) - 2 * pmax(serial, 103) + pmax(serial, 104))"
+KINKED = "y * pmax(serial, 150)"
+
+
+@pytest.mark.parametrize(
+    "measure", [AIMED, "ill * pmax(serial, 299)", "ill * (1 + (group == 'a') * pmax(serial, 294))", "y * pmin(x, 24)"]
+)
+@pytest.mark.parametrize("analysis", ["summary", "correlation", "glm"])
+def test_kinks_cannot_give_one_person_a_value_of_their_own(study, analysis, measure):
+    fields = {"formula": f"I({measure}) ~ 1"} if analysis == "glm" else {"variables": [measure, "serial"]}
+    with pytest.raises(smpc.Refused):
+        MemoryConsortium(study).run(analysis, **fields)
+
+
+def test_a_formula_for_kidney_function_and_a_relative_change_are_ordinary(study):
+    members, rows = MemoryConsortium(study), study.pooled
+    knee = "ifelse(ill == 1, 45, 55)"
+    (row,) = mean(members, f"142 * pmin(y/{knee}, 1)^-0.3 * pmax(y/{knee}, 1)^-1.2 * 0.9938^x").rows
+    ratio = rows.y / np.where(rows.ill, 45, 55)
+    assert row.mean == pytest.approx((142 * ratio ** np.where(ratio < 1, -0.3, -1.2) * 0.9938**rows.x).mean(), rel=0.03)
+    few = rows.query("60 < serial <= 72")
+    fit = MemoryConsortium(study, OPEN).run(
+        "glm", formula="I((y - x)/(x + 1) + 9) ~ 1", where="serial > 60 & serial <= 72"
+    )
+    assert fit.coefficients[0].estimate == pytest.approx(((few.y - few.x) / (few.x + 1)).mean() + 9)
 
 
 @pytest.mark.parametrize(
     ("analysis", "fields", "outcome"),
     [
-        ("summary", {"variables": [AIMED]}, "suppressed"),
-        ("summary", {"variables": ["y * ceiling(serial/298)"]}, "suppressed"),
-        ("correlation", {"variables": [AIMED, "y"]}, "suppressed"),
-        ("glm", {"formula": f"I({AIMED}) ~ 1"}, "suppressed"),
+        ("summary", {"variables": [KINKED]}, "suppressed"),
+        ("correlation", {"variables": [KINKED, "z - y"]}, "suppressed"),
+        ("glm", {"formula": f"I({KINKED}) ~ 1"}, "suppressed"),
         ("summary", {"variables": ["x * y", "x - y", "pmin(x, 60)"]}, "approximate"),
         ("glm", {"formula": "I(y - x) ~ x * ill"}, "approximate"),
     ],
