@@ -124,11 +124,8 @@ def test_a_formula_for_kidney_function_and_a_relative_change_are_ordinary(study)
     (row,) = mean(members, f"142 * pmin(y/{knee}, 1)^-0.3 * pmax(y/{knee}, 1)^-1.2 * 0.9938^x").rows
     ratio = rows.y / np.where(rows.ill, 45, 55)
     assert row.mean == pytest.approx((142 * ratio ** np.where(ratio < 1, -0.3, -1.2) * 0.9938**rows.x).mean(), rel=0.03)
-    few = rows.query("60 < serial <= 72")
-    fit = MemoryConsortium(study, OPEN).run(
-        "glm", formula="I((y - x)/(x + 1) + 9) ~ 1", where="serial > 60 & serial <= 72"
-    )
-    assert fit.coefficients[0].estimate == pytest.approx(((few.y - few.x) / (few.x + 1)).mean() + 9)
+    fit = MemoryConsortium(study).run("glm", formula="I((y - x)/x) ~ 1")
+    assert fit.coefficients[0].estimate == pytest.approx(((rows.y - rows.x) / rows.x).mean())
 
 
 @pytest.mark.parametrize(
