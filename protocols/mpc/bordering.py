@@ -33,7 +33,7 @@ FIELD = field_with(255)
 _MATRIX_BITS, _WEIGHT_BITS, _INVERSE_BITS, _ITERATE_BITS = 32, 80, 100, 70
 """Fraction bits."""
 LARGEST_INVERSE, _LARGEST_WEIGHT = RIDGE_BITS + 1, (COUNT_BITS + RIDGE_BITS) // 2 + 2
-_ROUGH_BITS, _SPARE_BITS = 16, 8
+ROUGH_BITS, _SPARE_BITS = 20, 8
 _LARGEST_BLOCK = 16
 # What a hop costs, and what a further stack costs in each hop, in entries of the matrices that are being iterated.
 _ENTRIES_OF_A_HOP, _ENTRIES_OF_A_STACK = 500, 100
@@ -90,7 +90,7 @@ async def inverses(
 ) -> list[Shared]:
     """`corners` has an earlier result for the first columns of each stack, if there is one.
 
-    A `rough` inverse is good to 2**-16, and must not be bordered.
+    A `rough` inverse is good to 2**-ROUGH_BITS, and must not be bordered.
     """
     pairs = list(zip(matrices, corners, strict=True))
     growing = [(matrix, corner) for matrix, corner in pairs if corner is None or corner.shape != matrix.shape]
@@ -199,7 +199,7 @@ async def _newton_schulz(engine: Engine, stacks: Sequence[Shared], rough: bool) 
     identity = Shared.public(FIELD, diagonal) * (1 << _ITERATE_BITS)
     state = concatenate([flatten(stacks).halved(scale).with_fraction_bits(_ITERATE_BITS), identity[length:]])
     twice = identity[:length] * 2
-    *steps, last = newton_gains(condition, _ROUGH_BITS if rough else condition + _SPARE_BITS)
+    *steps, last = newton_gains(condition, ROUGH_BITS if rough else condition + _SPARE_BITS)
     for gain in steps:
         factors = ((state[:length] - twice) * -gain).halved(GAIN_BITS)
         stepped = flatten([factors.repeated(y) @ state.repeated(both) for y, both in zip(of_y, of_both, strict=True)])

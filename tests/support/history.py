@@ -61,17 +61,20 @@ def leverages_and_rank(columns):
 class PlainHistory:
     """One variable's sets, under the default policy. The bounds are 1/4 and 1/2, less 1/32 of each."""
 
-    def __init__(self, sites):
+    def __init__(self, sites, persons=None):
+        """Both are by row. By default each person has one."""
         self.sites, self.columns = np.asarray(sites), np.zeros((len(sites), 0))
+        self.persons = np.arange(len(sites)) if persons is None else persons
 
     def margin(self, *sets):
         """How far the matrix with these sets is within its nearest bound. It is negative beyond one."""
         columns = np.column_stack([self.columns, *sets])
         leverages, rank = leverages_and_rank(columns)
-        margins = [31 / 128 - leverages.max()]
+        margins = [31 / 128 - np.bincount(self.persons, leverages).max()]
         for site in np.unique(self.sites):
             leverages, own_rank = leverages_and_rank(columns[self.sites != site])
-            margins.append(31 / 64 - leverages.max() if own_rank == rank else -1)
+            highest = np.bincount(self.persons[self.sites != site], leverages).max()
+            margins.append(31 / 64 - highest if own_rank == rank else -1)
         return min(margins)
 
     def record(self, *sets):

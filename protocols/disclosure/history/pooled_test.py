@@ -9,7 +9,7 @@ Sets can depend on each other, so G may be singular, and the small ridge λ stan
 λ·trace((G + λ)⁻¹) counts the combinations that hold nobody. If it rises when a site is left out, some combination holds
 that site's people alone. The ridge would also hide a person whom only enormous coefficients isolate. So once a matrix
 has passed, the parties find its dependencies exactly, by opening a random multiple of G, and confirm that there are as
-many.
+many, among all sites and without each.
 
 They open one verdict for each matrix, and for one that passes, which of its sets add up to others.
 """
@@ -38,7 +38,7 @@ from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
 from protocols.mpc import bordering
-from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, entries, places, rounded, size_of
+from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, ROUGH_BITS, entries, places, rounded, size_of
 from protocols.mpc.comparison import Signs
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
@@ -125,7 +125,8 @@ class PooledTest(Part):
                 itertools.compress(keys, await (await party.sum(self.corrections, keys=keys)).any("corrected"))
             )
             for equal in ([key for key in group if key not in corrected] for group in groups):
-                found |= dict.fromkeys(equal, equal[0])
+                if equal:
+                    found |= dict.fromkeys(equal, equal[0])
         return found
 
     async def _passing(
@@ -149,7 +150,7 @@ class PooledTest(Part):
             return {}
         exact = [problems[at].products[0, places(outlines[at].size)] for at in chosen]
         dependent = await dependent_columns(engine, exact)
-        surplus = stack([broken[at].nullity[len(own)] for at, own in zip(chosen, dependent, strict=True)])
+        surplus = stack([broken[at].nullity[len(own)].sum(0) for at, own in zip(chosen, dependent, strict=True)])
         (confirmed,) = await party.verdicts(_LABEL, surplus)
         return {outlines[at].key: own for at, own, ok in zip(chosen, dependent, confirmed, strict=True) if ok}
 
@@ -164,7 +165,7 @@ class _Margins(NamedTuple):
     confined: Shared
     """For each view that must be complete: whether it lacks a combination that holds somebody."""
     nullity: Shared
-    """For each number from zero up: whether more combinations than that seem to hold nobody."""
+    """For each number from zero up, and each complete view: whether more combinations seem to hold nobody."""
 
     def failures(self) -> Product:
         """From the signs."""
@@ -230,12 +231,15 @@ class _Problem:
         if before:
             added = allowed(bounds * ADDED) - (now.leverages - before.leverages)
             deficits = deficits - (before.nullities[1:] - before.nullities[0])
-        slack = int(SLACK * 2**_NULLITY_BITS)
+        deficits = deficits[np.flatnonzero([view.complete for view in self._views[1:]])]
+        # The ridge lowers a view's leverages by no more than this exceeds the true number, and the limits allow for it.
+        seeming = concatenate([now.nullities[:1], deficits + now.nullities[0]])
+        slack = int((SLACK - (self.outline.size + 2) * 2.0**-ROUGH_BITS) * 2**_NULLITY_BITS)
         return _Margins(
             allowed(bounds) - now.leverages,
             added,
-            slack - deficits[np.flatnonzero([view.complete for view in self._views[1:]])],
-            slack + (np.arange(self.outline.size + 1) << _NULLITY_BITS) - now.nullities[0],
+            slack - deficits,
+            slack + (np.arange(self.outline.size + 1)[:, None] << _NULLITY_BITS) - seeming,
         )
 
 

@@ -1,11 +1,14 @@
 """What the parties keep between jobs, and share between variables, saves work and changes no verdict."""
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import smpc
+from protocols.disclosure.history.claims import MatrixKey
 from protocols.mpc import bordering
 from tests.support import cohort
-from tests.support.history import VARIABLES, exact, mean, noisy, people
+from tests.support.history import VARIABLES, PlainHistory, exact, mean, noisy, people
 from tests.support.memory import MemoryConsortium
 
 # Each site has two or three people in the last band, and so cannot clear these sets alone.
@@ -100,3 +103,71 @@ class TestEqualMatrices:
         cohort.deal(tmp_path, corrected, VARIABLES, id="person")
         members.restart(*members.sites)
         (noisy if change else exact)(self.fit(members, "serial > 10"))
+
+    def test_all_of_them_may_be_corrected(self, tmp_path):
+        frame = people(120)
+        members = MemoryConsortium(cohort.deal(tmp_path, frame, VARIABLES, id="person"))
+        exact(mean(members, "x + y", by=BANDS))
+        frame.loc[frame.serial == 100, ["x", "y"]] += 1
+        cohort.deal(tmp_path, frame, VARIABLES, id="person")
+        members.restart(*members.sites)
+        noisy(mean(members, "x + y", by=BANDS))
+
+
+@pytest.mark.parametrize("elsewhere", [2, 5])
+def test_large_coefficients_do_not_hide_a_pair_outside_a_site(tmp_path, elsewhere):
+    """The sets cancel in every large cell, under weights of 1, -1, -1, 2, -2, -2 and so on to 16 and -16.
+
+    That leaves a few people who are in the first set only, and whose leverage the ridge lowers by 5% if they are two.
+    """
+    cells = [cell for at in range(0, 12, 3) for cell in ([at, at + 1], [at, at + 2], [at + 1, at + 2, at + 3])]
+    kinds = np.array([np.isin(range(14), cell) for cell in (*cells, [12, 13], [0])], int)
+    frame = pd.DataFrame(np.repeat(kinds, [90] * 13 + [4 + elsewhere], axis=0)).add_prefix("set")
+    frame["x"] = np.random.default_rng(1).normal(50, 10, len(frame))
+    frame["site"] = [f"site-{each}" for each in [1, 2, 3] * 390 + [1] * 4 + [2, 3, 2, 3, 3][:elsewhere]]
+    *earlier, last = names = list(frame.columns[13::-1])
+    study = cohort.deal(tmp_path, frame, dict.fromkeys(names, cohort.FLAG) | {"x": cohort.number()})
+    members = MemoryConsortium(study)
+    for name in earlier:
+        exact(mean(members, where=f"{name} == 1"))
+    assert (PlainHistory(frame.site).margin(frame[names]) > 0) == (elsewhere > 2)
+    (exact if elsewhere > 2 else noisy)(mean(members, where=f"{last} == 1"))
+
+
+@pytest.mark.parametrize(
+    ("seed", "size", "requests"),
+    [(0, 150, 30), pytest.param(1, 600, 150, marks=pytest.mark.long)],
+)
+def test_a_series_with_restarts_and_corrections_follows_the_plain_rule(tmp_path, seed, size, requests):
+    """Bands end a few people away from earlier ones. A corrected person has two rows, and may be judged strictly."""
+    rng = np.random.default_rng(seed)
+    frame = people(size).assign(site=rng.choice(["site-1", "site-2", "site-3"], size))
+    members = MemoryConsortium(cohort.deal(tmp_path, frame, VARIABLES, id="person"))
+    models = {name: PlainHistory(np.tile(frame.site, 2), np.tile(np.arange(size), 2)) for name in "xy"}
+    corrected, bands, outcomes = {name: np.zeros(size, bool) for name in models}, [(0, size)], set()
+    for step in range(requests):
+        if rng.random() < 0.15:
+            members.caches[f"party-{rng.integers(3) + 1}"].clear()
+        if step > requests // 2 and rng.random() < 0.2:
+            person = rng.choice(np.flatnonzero(~(corrected["x"] | corrected["y"])))
+            for name in rng.choice(["x", "y", "xy"]):
+                frame.loc[person, name], corrected[name][person] = frame.loc[person, name] + 1, True
+            cohort.deal(tmp_path, frame, VARIABLES, id="person")
+            members.restart(*members.sites)
+        low = high = 0
+        while high - low < 25 or (low, high) in bands:
+            ends = rng.choice(np.ravel(bands), 2) + rng.integers(-9, 10, 2) * (rng.random(2) < 0.6)
+            low, high = sorted(np.clip([ends[0], rng.integers(size) if rng.random() < 0.3 else ends[1]], 0, size))
+        bands.append((low, high))
+        chosen = frame.eval(where := f"serial > {low} & serial <= {high}").to_numpy()
+        result = mean(members, "x + y", where)
+        entered = members.sites["site-1"].history.records()[-1].columns
+        for name, model in models.items():
+            column = np.concatenate([chosen & ~corrected[name], chosen & corrected[name]])
+            margin, passed = model.margin(column), MatrixKey(name, "sums") in entered
+            assert margin > -0.002 if passed else margin < 0.002 or corrected[name].any()
+            assert passed or result.approximate
+            outcomes.add((passed, corrected[name].any()))
+            if passed:
+                model.record(column)
+    assert len(outcomes) == 4
