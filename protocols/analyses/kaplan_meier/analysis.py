@@ -22,7 +22,7 @@ from protocols.disclosure.openings import CONCENTRATION, RANGES, RANKS
 from protocols.errors import InvalidRequest
 from protocols.formula.factors import Quantity
 from protocols.formula.operations import holds
-from protocols.formula.syntax import deparse
+from protocols.formula.syntax import Name, deparse
 from protocols.job.analysis import (
     Analysis,
     AnalysisResult,
@@ -173,7 +173,8 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         needs = [weights] if weights else []
         steps = self._steps = Steps(self.plan, self._follow_up, request.times, needs=needs, cut_by_censored=bool(needs))
         self._weighted = weighted.WeightedCurves(steps, weights, request.robust) if weights else None
-        self._weights_can_be_aimed = bool(weights and weights.label not in codebook.variables)
+        plain = (deparse(Name(name)) for name in codebook.variables)
+        self._weights_can_be_aimed = bool(weights and weights.label not in plain)
         self._by, horizon = steps.by, request.restricted_mean
         self._mean = None if horizon is None else RestrictedMean(self.plan, self._follow_up, steps, horizon)
         self._history = History(self.plan, self._claims, adds_noise=True, only_counts=["shown"])

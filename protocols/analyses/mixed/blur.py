@@ -33,6 +33,7 @@ from protocols.errors import Refused
 from protocols.job.analysis import Part, Shares, site_step
 from protocols.job.noise import Approximation, Noise
 from protocols.job.party import Party, Pooled
+from protocols.job.people import variables_of
 from protocols.job.site import Site
 from protocols.models.clusters.guard import VERDICT, no_consent
 from protocols.models.model import Model
@@ -88,7 +89,9 @@ class SiteBlur(Part):
         seed, site.note = b"", Earlier()
         if site.policy.check_differencing:
             own, earlier = self._history.precedents(site, "blurred")
-            alike = [each for each in earlier if not self._model.response.variables.isdisjoint(each.draws)]
+            # An offset can make any variable the outcome in all but name.
+            outcome = self._model.response.variables | variables_of(self._model.formula.offsets)
+            alike = [each for each in earlier if not outcome.isdisjoint(each.draws)]
             seed, site.note = own.seed, Earlier(len(alike), len(earlier))
         self._noise = Noise(seed or Blur(self._model.survey.gram).draw(32), 1.0, Approximation())
         return {}

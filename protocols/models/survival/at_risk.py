@@ -39,8 +39,12 @@ def numbers_at_risk(sets: RiskSets, times: Floats) -> tuple[Integers, Integers]:
     event_counts = sets.event_counts.reshape(sets.shape)
     earlier, by_then = (events_by(event_counts, points)[:, :-1] for points in (before, up_to))
     on_time = by_then - earlier
-    unexplained = abs(changed - between(earlier)) + on_time[:, :, None] + on_time[:, None]
-    return at_risk[:, 1:], np.triu(np.stack(np.broadcast_arrays(at_risk[:, None], changed, unexplained), axis=1))
+    # The events at one end cannot cover those at the other, since another number at risk may have given them.
+    others = abs(changed - between(earlier))
+    with_first, with_last = others + on_time[:, :, None], others + on_time[:, None]
+    with_first[:, 0] = with_last[:, 0]
+    kinds = np.broadcast_arrays(at_risk[:, None], changed, with_first, with_last)
+    return at_risk[:, 1:], np.triu(np.stack(kinds, axis=1))
 
 
 def _rows_at_both(table: Integers) -> Integers:

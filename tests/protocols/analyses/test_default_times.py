@@ -97,3 +97,12 @@ def test_nothing_stands_in_where_it_would_be_far_off_or_show_a_few_people(tmp_pa
     study = registry.small_study(tmp_path / "few", 100, time=[5] * 9 + [10] * 12 + [50] * 2, event=[0] * 9 + [1] * 14)
     (cell,) = MemoryConsortium(study, FORGETFUL).run("kaplan_meier", formula=CURVE, times=[20]).risk_table
     assert cell.n_risk is cell.about is None
+
+
+@pytest.mark.parametrize(("on_the_day", "n_risk"), [(1, None), (12, 102)])
+def test_many_events_at_one_time_do_not_cover_a_few_at_the_next(tmp_path, on_the_day, n_risk):
+    """With nobody censored, a number at risk less the survivors is the events of that very day."""
+    time = np.repeat([1, 2, 3, 4, 5, 6], [60, 60, 30, on_the_day, 60, 30])
+    study = registry.small_study(tmp_path, 12, time=time, event=np.ones_like(time))
+    result = MemoryConsortium(study).run("kaplan_meier", formula=CURVE, times=[2, 4])
+    assert [row.n_risk for row in result.rows] == [180 + on_the_day, n_risk]

@@ -112,3 +112,10 @@ def test_people_of_no_weight_are_not_counted(study):
 def test_what_cannot_be_estimated_says_why(study, change, error, words):
     with pytest.raises(error, match=words):
         MemoryConsortium(study, FORGETFUL).run("kaplan_meier", **CURVE | change)
+
+
+def test_a_variable_of_weights_is_exact_if_its_name_needs_backticks(tmp_path):
+    frame = registry.generate().assign(**{"design weight": lambda rows: rows.weight})
+    study = cohort.deal(tmp_path, frame, registry.VARIABLES | {"design weight": cohort.number()})
+    result = MemoryConsortium(study).run("kaplan_meier", **CURVE | {"weights": "`design weight`"})
+    assert not result.approximate and result.groups[0].median
