@@ -18,12 +18,14 @@ import numpy as np
 from protocols.analyses.glm.concordance import RiskSteps, outcome_classes
 from protocols.analyses.glm.result import CalibrationBin
 from protocols.arrays import Floats, Integers
+from protocols.consortium.codebook import Category
 from protocols.disclosure.concentration import Concentration, not_one
 from protocols.disclosure.groups import decide, group_sizes, small
 from protocols.disclosure.history.check import History
 from protocols.disclosure.history.claims import Claim
 from protocols.errors import InvalidRequest
 from protocols.formula.factors import Split
+from protocols.formula.variables import possible_values
 from protocols.job.analysis import Part, Release, Released, Shares, site_step
 from protocols.job.party import Party
 from protocols.job.people import Group, variables_of
@@ -37,6 +39,7 @@ from protocols.sharing.encoding import COUNTS, REALS, counts, reals, to_floats
 VERDICT = "verdict: bins of risk"
 OPENINGS = {VERDICT: "The deciles of the predicted risk, on a fixed grid, and which runs of them have a small class."}
 _BINS = 10
+_FEW_VALUES = 12  # of a covariate whose sets are recorded
 _TAIL = np.array([1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 50, 60]) / 1000
 _GRID = np.concatenate([_TAIL, np.arange(3, 38) / 40, 1 - _TAIL[::-1]]).round(3)
 _KEPT_BITS = 24  # of each coefficient's part in the predictor, so that a repeat has the same bins
@@ -49,6 +52,22 @@ def _risks(steps: RiskSteps, block: Block) -> Floats:
 def _bins(steps: RiskSteps, edges: Floats, block: Block) -> Integers:
     """Also of the rows that lack a value, which the model's population leaves out."""
     return np.asarray(edges.searchsorted(_risks(steps, block)), np.int64)
+
+
+def _bins_at_both(bins: Split, name: str, first: float, second: float, block: Block) -> Integers:
+    before, after = (bins.codes(block.with_value(name, each)) for each in (first, second))
+    return np.asarray(before * len(bins.levels) + after, np.int8)
+
+
+def _moved(bins: Split, name: str, first: float, *others: float) -> Iterator[tuple[Split, Integers]]:
+    """Those who would cross each edge, in each direction, if a variable went from its first value to another."""
+    pairs = np.arange(len(bins.levels) ** 2)
+    before, after = np.divmod(pairs, len(bins.levels))
+    for value in others:
+        codes = functools.partial(_bins_at_both, bins, name, first, value)
+        moves = Split(f"{bins.label} as {name} becomes {value}", bins.variables - {name}, tuple(map(str, pairs)), codes)
+        for edge, (low, high) in itertools.product(range(1, len(bins.levels)), [(before, after), (after, before)]):
+            yield moves, pairs[(low < edge) & (edge <= high)]
 
 
 def _tally(steps: RiskSteps, edges: Floats, classes: Split, block: Block) -> Floats:
@@ -72,9 +91,20 @@ class Calibration(Part):
         inputs, names = variables_of([*model.formula.factors, *model.formula.offsets]), map(str, [*edges, 1])
         bins = Split(f"risk by {fit}", inputs, tuple(names), functools.partial(_bins, self._steps, edges))
         everyone, terms = Group(model.population), " + ".join(term.label for term in model.formula.terms)
-        for level in range(len(bins.levels)):
-            yield Claim(everyone.having(bins, [level]), self._classes.variables, partial=True)
-        yield Claim(everyone, inputs, (f"bins of {terms}",), partial=True, intricate=noisy or model.has_a_dial)
+        cells = [everyone.having(bins, [level]) for level in range(len(bins.levels))]
+        yield from (Claim(cell, self._classes.variables, partial=True) for cell in cells)
+        variables = {name: self.plan.codebook.lookup(name) for name in sorted(inputs)}
+        too_many = any(isinstance(each, Category) and len(each.levels) > _FEW_VALUES for each in variables.values())
+        intricate = noisy or model.has_a_dial or too_many
+        yield Claim(everyone, inputs, (f"bins of {terms}",), partial=True, intricate=intricate)
+
+        # A count is also a sum of each variable of `where`, and of a category over those whom it moves past an edge.
+        counted = [(cell, everyone.selectors - inputs) for cell in cells]
+        for name, variable in variables.items():
+            if (values := possible_values(variable)) is not None and len(values[1:]) <= _FEW_VALUES:
+                counted += [(everyone.having(*each), frozenset([name])) for each in _moved(bins, name, *values[1:])]
+        for (group, summed), level in itertools.product(counted, (0, 1)):
+            yield Claim(group.having(self._classes, [level]), summed, partial=True)
 
     # At a site
 

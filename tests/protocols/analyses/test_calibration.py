@@ -9,7 +9,7 @@ from tests.support import cohort
 from tests.support.memory import MemoryConsortium
 from tests.support.oracle import ask_r, assert_matches, needs_r
 
-REQUEST = {"analysis": "glm", "formula": "died ~ age + sex + stage", "family": "binomial", "calibration": True}
+REQUEST = {"analysis": "glm", "formula": "died ~ age + sex", "family": "binomial", "calibration": True}
 BY_HAND = """
 bins <- function(formula, edges) {
   fit <- glm(formula, binomial, d, control = list(epsilon = 1e-13))
@@ -50,6 +50,20 @@ def test_a_bin_is_in_the_history_so_a_count_of_nearly_the_same_people_has_noise(
     one_more = np.sort(rows.crp)[lowest.n : lowest.n + 2].mean()
     probe = {"analysis": "summary", "variables": ["died"], "where": f"crp <= {one_more}"}
     assert members.run(**probe).approximate
+    assert not MemoryConsortium(study).run(**probe).approximate
+
+
+@pytest.mark.parametrize(
+    "fields", [{"formula": "died ~ crp", "where": "smoker == 1"}, {"formula": "died ~ crp + smoker"}]
+)
+def test_a_bins_size_is_a_sum_of_the_flags_that_choose_its_people(study, fields):
+    members, crp = MemoryConsortium(study), study.pooled.crp[study.pooled.smoker.notna()]
+    fit = members.run(**REQUEST | fields)
+    (intercept, slope, *smoking), edge = [each.estimate for each in fit.coefficients], fit.calibration[2].up_to
+    high = (np.log(edge / (1 - edge)) - intercept) / slope
+    low = high - smoking[0] / slope if smoking else -1
+    probe = {"analysis": "table", "rows": "smoker", "where": f"crp > {low} & crp <= {crp[crp > high].min()}"}
+    assert not fit.approximate and members.run(**probe).approximate
     assert not MemoryConsortium(study).run(**probe).approximate
 
 
