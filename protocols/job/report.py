@@ -15,7 +15,7 @@ ROUGHLY = "≈"
 _NEVER_NOISY = ("df", "Time")
 # The words before a number that has noise.
 _WITH_COUNTS = ("with", "events and", "Log likelihood", "AIC", "Deviance", "null", "on")
-_WITH_ESTIMATES = ("Scale", "its log", "Dispersion")
+_WITH_ESTIMATES = ("Scale", "its log", "Dispersion", "Intraclass correlation")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def marked_sentence(text: str, approximate: Collection[str]) -> str:
     if not text.startswith("n = "):
         return text
     words = _WITH_COUNTS + _WITH_ESTIMATES * ("estimates" in approximate)
-    return re.sub(rf"\b({'|'.join(words)}) (?=[-−]?\d)", rf"\1 {ROUGHLY}", text.replace("=", ROUGHLY, 1))
+    text = text.replace("=", ROUGHLY, 1) if "counts" in approximate else text
+    return re.sub(rf"\b({'|'.join(words)}) (?=[-−]?\d)", rf"\1 {ROUGHLY}", text)
 
 
 def marked(report: Report, approximate: Collection[str]) -> Report:

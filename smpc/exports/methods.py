@@ -8,6 +8,11 @@ from typing import Any
 from protocols.errors import SmpcError
 from smpc.exports.sections import Exportable, Section
 
+_APPROXIMATE = (
+    ({"counts", "estimates"}, "counts and estimates are"),
+    ({"counts"}, "estimates are exact, and counts are"),
+    ({"estimates"}, "counts are exact, and estimates are"),
+)
 _SCHEMES = {"shamir": "Shamir secret sharing", "paillier": "threshold Paillier encryption and secret sharing"}
 
 
@@ -43,16 +48,20 @@ def _setting(results: Sequence[Exportable]) -> Iterator[str]:
 def _exactness(sections: Sequence[Section]) -> Iterator[str]:
     results = [(each.name, each.result) for each in sections if each.result]
     close = [(name, result) for name, result in results if result.approximate]
+    # A random effect for site has noise even where that is too slight to be marked. Its own sentence says how much.
+    blurred = any(getattr(part, "blur", None) for _, each in results for part in (each, *each.components.values()))
     if results and not close:
-        yield "No noise was added: every number shown is exact."
-    for estimates, what in ((True, "counts and estimates are"), (False, "estimates are exact, and counts are")):
-        if own := [(name, each) for name, each in close if ("estimates" in each.approximate) == estimates]:
+        yield "No other noise was added." if blurred else "No noise was added: every number shown is exact."
+    for kinds, what in _APPROXIMATE:
+        if own := [(name, each) for name, each in close if set(each.approximate) == kinds]:
             noises = sorted({f"{each.noise:.1f}" for _, each in own if each.noise}, key=float)
             extent = f"The noise in a count has an SD of about {' to '.join(dict.fromkeys(noises[:1] + noises[-1:]))}"
             effect = ", an estimate moves as if so many people had come or gone, and intervals and tests allow for that"
             place = f"In {_listed(f'“{name}”' for name, _ in own)}" if own[0][0] else "In this result"
-            yield f"{place}, {what} approximate (marked ≈), since exact ones could have exposed somebody."
-            yield f"{extent}{effect * estimates}." if noises else "Each site left out a few people."
+            exposed = "somebody" if "counts" in kinds else "a site"
+            yield f"{place}, {what} approximate (marked ≈), since exact ones could have exposed {exposed}."
+            if "counts" in kinds:
+                yield f"{extent}{effect * ('estimates' in kinds)}." if noises else "Each site left out a few people."
     if close and len(close) < len(results):
         yield "All other results are exact."
     if failed := [f"“{s.name}” ({s.outcome.title.lower()})" for s in sections if isinstance(s.outcome, SmpcError)]:

@@ -121,6 +121,8 @@ class MixedResult(EffectsResult):
             f"{self.ratio_name or 'Coefficient'}s come from {_MODELS[self.family]} mixed models of the complete cases, "
             f"with a random {' and '.join(effects)} for each {self.random_effects[0].group}, fitted by "
             f"{_METHODS[self.method]}, with Wald intervals.{self.effect_methods()}"
+        ) + (
+            f"\nTo hide each site, estimates had random noise of {self.blur:.1g} standard errors." if self.blur else ""
         )
 
     def plot_coefficients(self, captions: Captions) -> Chart:

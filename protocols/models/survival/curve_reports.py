@@ -114,6 +114,7 @@ def drawn_curves(
         points = [(row.time, getattr(row, value), row.conf_low or 0, row.conf_high or 0) for row in known]
         name = "All" if group is None else captions.group(formula, group)
         at_risk = {each.time: each.n_risk if each.about is None else each.about for each in cells}
-        about = [each.time for each in cells if each.about is not None]
+        # If all counts have noise, a sign on some of them would pass the others off as exact.
+        about = [each.time for each in cells if each.margin is not None]
         curves.append(Curve(name, sizes[group], points, at_risk, *axis, label, about=about))
     return curves

@@ -9,6 +9,7 @@ from protocols.models.survival.follow_up import FollowUp
 from protocols.models.survival.ladder import Ladder, covered
 from tests.conftest import FORGETFUL
 from tests.support import cohort, registry
+from tests.support.analyst import InMemory
 from tests.support.memory import MemoryConsortium
 
 CURVE = "Surv(time, event) ~ 1"
@@ -86,6 +87,15 @@ def test_a_number_that_stands_in_for_a_hidden_one_tells_nothing_of_the_few_who_w
         tables.append([each.about for each in result.risk_table])
     assert tables == [[272, 212, 152]] * 2
     assert "≈272" in str(result.report()) and "to within 9" in str(result.report())
+
+
+def test_a_figure_marks_the_stand_ins_unless_every_count_has_noise(tmp_path):
+    members, marked = InMemory(complete_follow_up(tmp_path, [3, 4])), []
+    for where in ("time > 0", "time != 50"):
+        result = members.kaplan_meier(CURVE, [20.5, 40.5], where=where)
+        assert any(each.about for each in result.risk_table)
+        marked.append((bool(result.approximate), any(map(any, result.plot_data()["about"].values()))))
+    assert marked == [(False, True), (True, False)]
 
 
 def test_nothing_stands_in_where_it_would_be_far_off_or_show_a_few_people(tmp_path):

@@ -7,9 +7,12 @@ import pytest
 import smpc
 from protocols.analyses.mixed import blur, sites
 from protocols.job.party import Party
+from smpc.exports.methods import paragraphs
+from smpc.exports.sections import Section
 from tests.conftest import FORGETFUL
 from tests.protocols.analyses.mixed.test_mixed import CONSENT, ORACLE
 from tests.support import cohort
+from tests.support.analyst import InMemory
 from tests.support.memory import MemoryConsortium
 from tests.support.oracle import ask_r, needs_r
 
@@ -116,6 +119,14 @@ def test_noise_grows_with_each_answer_on_four_sites_until_they_must_consent(tmp_
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("policy", "words"), [(None, "noise of 0.1 standard"), (FORGETFUL, "No other noise")])
+def test_a_papers_methods_tell_of_the_noise_that_the_fit_had(study, policy, words):
+    result = InMemory(study, policy).mixed("level ~ 1 + (1 | site)")
+    text = " ".join(paragraphs([Section(None, {}, result)]))
+    assert words in text and "left out" not in text and "No noise" not in text and "n = " in str(result)
+    assert ("correlation ≈" in str(result)) == ("estimates are approximate" in text) == (policy is None)
+
+
 def test_only_the_first_answer_on_many_sites_is_sharp(tmp_path):
     members = MemoryConsortium(write(tmp_path, NINE))
     first, second = (members.run("mixed", formula=f"{name} ~ age + (1 | site)") for name in ("level", "flat"))
