@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
 import operator
 import sqlite3
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gmpy2
 import numpy as np
 
-from protocols.arrays import Bits, Integers
+from protocols.arrays import Bits, Bools, Integers
 from protocols.disclosure.history.ledger import NOBODY
 from protocols.rows import count_bits
 
@@ -22,7 +22,8 @@ SCHEMA = "CREATE TABLE sets (number INTEGER PRIMARY KEY, digest BLOB, content BL
 _CACHE_BYTES = 1 << 23
 _INTEGER_CACHE_BYTES = 3 << 26
 _READ_AT_ONCE = 1 << 16
-_LOT, _REMEMBERED_PAIRS = 12, 1 << 15
+_LOT, _REMEMBERED_PAIRS = 12, 1 << 22
+_UNKNOWN = -1
 
 
 class _Set(NamedTuple):
@@ -43,8 +44,7 @@ class _Lot:
         self._sets, self._union = sets, _Set(union, gmpy2.popcount(union))
 
     def overlaps(self, other: _Set) -> list[int]:
-        common = self._union.overlap(other)
-        if common in (0, self._union.size):
+        if len(self._sets) > _LOT // 4 and (common := self._union.overlap(other)) in (0, self._union.size):
             return [min(each.size, common) for each in self._sets]
         return list(map(other.overlap, self._sets))
 
@@ -57,8 +57,8 @@ class SetStore:
         self._numbers = {hashlib.sha256().digest(): NOBODY} | dict(db.execute("SELECT digest, number FROM sets"))
         self.members = functools.lru_cache(self._room_in(_CACHE_BYTES))(self._read)
         self._integer = functools.lru_cache(self._room_in(_INTEGER_CACHE_BYTES))(self._read_integer)
-        # A request's few new sets meet the same old ones in the matrices of many variables.
-        self._overlap = functools.lru_cache(_REMEMBERED_PAIRS)(self._count_overlap)
+        self._counted: OrderedDict[int, Integers] = OrderedDict()
+        """For recent sets, their overlaps by the other's number. The same sets meet in many variables' matrices."""
 
     def _room_in(self, size: int) -> int:
         return max(size // (8 * self._words + 200), 4)
@@ -86,22 +86,47 @@ class SetStore:
         integer = gmpy2.mpz.from_bytes(self._content(number), "little")
         return _Set(integer, gmpy2.popcount(integer))
 
-    def _count_overlap(self, one: int, other: int) -> int:
-        return self._integer(one).overlap(self._integer(other))
-
     def overlaps(self, numbers: Sequence[int], others: Sequence[int]) -> Integers:
-        table, step = np.zeros((len(numbers), len(others)), np.int64), self._room_in(_INTEGER_CACHE_BYTES // 4)
-        if len(others) <= min(step, _LOT):
-            table.flat[:] = list(itertools.starmap(self._overlap, itertools.product(numbers, others)))
-            return table
-        for start in range(0, len(others), step):
-            held = list(map(self._integer, others[start : start + step]))
-            lots = [_Lot(held[at : at + _LOT]) for at in range(0, len(held), _LOT)]
-            table[:, start : start + step] = np.reshape(
-                [[count for lot in lots for count in lot.overlaps(own)] for own in map(self._integer, numbers)],
-                (len(numbers), len(held)),
-            )
-        return table
+        """Each pair is counted once, however often and in whichever order it is asked for."""
+        rows, columns = ({number: at for at, number in enumerate(dict.fromkeys(each))} for each in (numbers, others))
+        table, listed = np.full((len(rows), len(columns)), _UNKNOWN, np.int64), np.fromiter(rows, np.intp)
+        for other, at in columns.items():
+            if other in self._counted:
+                table[:, at] = self._counted[other].take(listed, mode="clip")
+        both = [number for number in columns if number in rows]
+        square = np.ix_([rows[each] for each in both], [columns[each] for each in both])
+        wanted = table == _UNKNOWN
+        wanted[square] = np.triu(wanted[square] & wanted[square].T)
+        self._count(table, wanted, list(rows), list(columns))
+        table[square] = np.maximum(table[square], table[square].T)
+        self._remember(table, listed, list(columns))
+        return table[np.ix_([rows[each] for each in numbers], [columns[each] for each in others])]
+
+    def _count(self, table: Integers, wanted: Bools, numbers: Sequence[int], others: Sequence[int]) -> None:
+        """Fills in at least the wanted entries. It holds as many of the others as fit, and reads the sets past them."""
+        columns, step = np.flatnonzero(wanted.any(axis=0)), self._room_in(_INTEGER_CACHE_BYTES // 4)
+        for start in range(0, len(columns), step):
+            held = columns[start : start + step]
+            places = [held[at : at + _LOT] for at in range(0, len(held), _LOT)]
+            lots = [_Lot([self._integer(others[at]) for at in own]) for own in places]
+            needed = np.transpose([wanted[:, own].any(axis=1) for own in places])
+            counts: list[list[int]] = [[] for _ in lots]
+            for row, lot in np.argwhere(needed).tolist():
+                counts[lot] += lots[lot].overlaps(self._integer(numbers[row]))
+            for own, chosen, found in zip(places, needed.T, counts, strict=True):
+                table[np.ix_(chosen, own)] = np.reshape(found, (-1, len(own)))
+
+    def _remember(self, table: Integers, numbers: Integers, others: Sequence[int]) -> None:
+        # The last entry stays unknown, and stands for all higher numbers.
+        length = max(len(self._numbers), numbers.max(initial=0)) + 2
+        room = max(_REMEMBERED_PAIRS // length, 1)
+        for other, counts in zip(others[-room:], table.T[-room:], strict=True):
+            known = self._counted.pop(other, np.full(1, _UNKNOWN))
+            if len(known) < length:
+                known = np.concatenate([known, np.full(length - len(known), _UNKNOWN)])
+            known[numbers], self._counted[other] = counts, known
+        while len(self._counted) > room:
+            self._counted.popitem(last=False)
 
     def stretches(self, number: int, words: int) -> Iterator[Bits]:
         """The set, so many words at a time. A large site cannot hold a long history's sets whole."""
