@@ -6,6 +6,11 @@ empty at every site, then none holds people at one site only. The sites compare 
 A `Span` grows by one column at a time, as in Cholesky's method, so that a long history costs a request one reading of
 its sets. A column that is in the span already must be so exactly, in integers: floating point could miss a person whom
 only enormous coefficients isolate.
+
+New columns add to each person's leverage the square of their residual on the old ones. A span keeps a running bound on
+that sum, and reads the rows only when the bound reaches the limit. A set that nearly repeats an old one adds much, but
+only for the few people in whom the two differ, and the next such set has other people. So the running bound is kept
+for each of many *bins* of people.
 """
 
 from __future__ import annotations
@@ -26,6 +31,9 @@ _LARGEST_COEFFICIENT = 1 << 8
 _NEGLIGIBLE = 0.03
 _SKETCH, _SKETCH_FACTOR = 64, 4
 _REMEMBERED_BYTES = 1 << 27
+_BINS = 1 << 13
+_DIFFERING_ENTRIES = 1 << 17
+_ROUNDING = 1.001
 
 
 class _Factor:
@@ -58,8 +66,10 @@ class Span:
         self.pivots: Integers = np.zeros(0, np.int64)
         """The columns that do not follow from earlier ones."""
         self.factor = _Factor()
-        self._measured, self._bound, self._pending = 0, 0.0, 0.0
-        """So many pivots give nobody a leverage above `_bound`. The others add at most `_pending`."""
+        self._measured, self._bound = 0, 0.0
+        """So many pivots give nobody a leverage above this bound."""
+        self._pending: Floats = np.zeros(1)
+        """The most that the other pivots add: for everybody, or for each bin."""
         self._tight = True
         self.dependencies: bytes | None = b""
         """A digest of how the other columns follow. None if that is not certain."""
@@ -68,10 +78,20 @@ class Span:
     def _whitening(self) -> Floats:
         return self.factor.whitening[: len(self.pivots), : len(self.pivots)]
 
+    @property
+    def ceiling(self) -> float:
+        """Nobody's leverage is higher."""
+        return self._bound + float(self._pending.max())
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, with its key and without its factor."""
+        return 1000 + 100 * self.size + self._pending.nbytes
+
     def extended(self, matrix: SetMatrix) -> Span:
         """To all columns of a matrix that begins with this span's."""
         span = copy.copy(self)
-        span.size = len(matrix.columns)
+        span.size, added = len(matrix.columns), 0.0
         for at, column in enumerate(matrix.products(self.size).T, self.size):
             if span.dependencies is None:
                 break
@@ -85,26 +105,50 @@ class Span:
             span.pivots = np.append(span.pivots, at)
             span.factor = span.factor.grown(rank, column[span.pivots], np.append(-weights, 1) / math.sqrt(rest))
             residual = max(1 - weights[weights < 0].sum(), weights[weights > 0].sum())
-            span._pending, span._tight = span._pending + (matrix.most_rows * residual) ** 2 / rest, False
+            added += (matrix.most_rows * residual) ** 2 / rest
+        if added:
+            closer = span._added_by_near_repeats(matrix, self) if added > _NEGLIGIBLE**2 else math.inf
+            span._pending, span._tight = self._pending + np.minimum(added, closer), False
         return span
+
+    def _added_by_near_repeats(self, matrix: SetMatrix, start: Span) -> Floats | float:
+        """By bin, a bound on what the pivots since `start` add. It is infinite unless each is close to an old one.
+
+        A new set has the same residual as its difference from an old one. That residual is the difference less its
+        projection on the old span. By Cauchy and Schwarz, a person's entry in the projection is at most its length
+        times the root of their old leverage.
+        """
+        old, rank = len(start.pivots), len(self.pivots)
+        if not old or matrix.most_rows > 1:
+            return math.inf
+        sizes = self.factor.products.diagonal()
+        distances = sizes[old:rank, None] + sizes[:old] - 2 * self.factor.products[old:rank, :old]
+        if (rank - old) * distances.min(axis=1).sum() > _DIFFERING_ENTRIES:
+            return math.inf
+        slots, differences = matrix.differences(self.pivots[old:], self.pivots[distances.argmin(axis=1)])
+        whitened = self._whitening[old:, old:] @ differences
+        # The whitened residuals are orthonormal, so any length beyond 1 is the projection's.
+        projected = max(np.linalg.eigvalsh(whitened @ whitened.T)[-1] * _ROUNDING - 1, 0)
+        own = np.bincount(slots % _BINS, (whitened**2).sum(axis=0), _BINS)
+        return np.asarray((np.sqrt(own) + np.sqrt(projected * (start._bound + start._pending))) ** 2 * _ROUNDING)
 
     def clears(self, matrix: SetMatrix, limit: float) -> bool:
         """Whether everyone's leverage is below the limit. It reads the rows only if the running bound is not enough."""
         if self.dependencies is None:
             return False
         rank = len(self.pivots)
-        if self._bound + self._pending >= limit and 0 < self._measured < rank:
+        if self.ceiling >= limit and 0 < self._measured < rank:
             self._bound += self._highest(matrix, self._whitening[self._measured :], _NEGLIGIBLE)
-            self._measured, self._pending = rank, 0.0
-        if self._bound + self._pending >= limit and not self._tight:
-            self._measured, self._pending = rank, 0.0
+            self._measured, self._pending = rank, np.zeros(1)
+        if self.ceiling >= limit and not self._tight:
+            self._measured, self._pending = rank, np.zeros(1)
             if rank > 2 * _SKETCH:
                 # A random projection shrinks a row's leverage by the factor allowed here less than once in 10**10.
                 sketch = np.random.default_rng().normal(0, _SKETCH**-0.5, (_SKETCH, rank))
                 self._bound = _SKETCH_FACTOR * self._highest(matrix, sketch @ self._whitening, 0)
             if rank <= 2 * _SKETCH or self._bound >= limit:
                 self._bound, self._tight = self._highest(matrix, self._whitening, 0), True
-        return self._bound + self._pending < limit
+        return self.ceiling < limit
 
     def _highest(self, matrix: SetMatrix, whitening: Floats, negligible: float) -> float:
         """A bound on anybody's leverage in these rows of the whitening.
@@ -116,7 +160,7 @@ class Span:
         skipped = min(int(effects[order].cumsum().searchsorted(negligible)), len(order) - 1)
         read = order[skipped:]
         highest = matrix.restricted(self.pivots[read]).by_person(whitening[:, read].astype(np.float32)).max()
-        return float((math.sqrt(highest) + effects[order[:skipped]].sum()) ** 2 * 1.001)
+        return float((math.sqrt(highest) + effects[order[:skipped]].sum()) ** 2 * _ROUNDING)
 
 
 def _dependency(products: Integers, overlaps: Integers, size: int, weights: Floats) -> bytes | None:
@@ -143,7 +187,7 @@ class Spans:
         if (span := self._recent.pop(key, None)) is None:
             start = self._recent.get((matrix.layout, matrix.columns[:recorded])) or Span()
             span = start.extended(matrix)
-            self._added += _weight(span) + span.factor.nbytes * (span.factor is not start.factor)
+            self._added += span.nbytes + span.factor.nbytes * (span.factor is not start.factor)
         self._recent[key] = span
         if self._added > _REMEMBERED_BYTES // 16:
             self._trim()
@@ -153,13 +197,8 @@ class Spans:
         """Forgets the oldest, beyond what fits."""
         used, kept, counted, self._added = 0, 0, set(), 0
         for span in reversed(self._recent.values()):
-            used += _weight(span) + span.factor.nbytes * (span.factor not in counted)
+            used += span.nbytes + span.factor.nbytes * (span.factor not in counted)
             counted.add(span.factor)
             kept += not kept or used <= _REMEMBERED_BYTES
         while len(self._recent) > kept:
             self._recent.popitem(last=False)
-
-
-def _weight(span: Span) -> int:
-    """In bytes, with its key and without its factor."""
-    return 1000 + 100 * span.size

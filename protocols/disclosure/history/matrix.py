@@ -121,6 +121,22 @@ class SetMatrix:
             products += (reals @ reals[first:].T).astype(np.int64)
         return products
 
+    def differences(self, places: Integers, others: Integers) -> tuple[Integers, Integers]:
+        """Some columns less others, where everyone has one row: the slots that are not all zero, and their entries."""
+        slots, signs = [], []
+        for pair in zip(places.tolist(), others.tolist(), strict=True):
+            one, other = (self._sets.members(self.columns[at][0]) for at in pair)
+            words = np.flatnonzero(one != other)
+            signed = np.subtract(*(from_bits(each[words], 64 * len(words)) for each in (one, other)), dtype=np.int8)
+            differing = np.flatnonzero(signed)
+            slots.append(64 * words[differing // 64] + differing % 64)
+            signs.append(signed[differing])
+        used = np.unique(np.concatenate(slots))
+        entries = np.zeros((len(places), len(used)), np.int64)
+        for line, own, sign in zip(entries, slots, signs, strict=True):
+            line[used.searchsorted(own)] = sign
+        return used, entries
+
     def leverages(self, whitening: Array) -> Iterator[tuple[Array, Array | None, Floats]]:
         """As `rows`, with the squared length of each row after `whitening`."""
         for entries, owners in self.rows():
