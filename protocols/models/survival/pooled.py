@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from protocols.arrays import Floats, Integers
-from protocols.errors import DataError, InvalidRequest
+from protocols.errors import InvalidRequest
 from protocols.job.analysis import Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
@@ -146,7 +146,6 @@ class PooledRiskSets(PartialLikelihood):
         await super().start(party, coordinates, people, robust=robust, secret=secret)
         products = self.size * (self.size + 1) // 2 * (people + _SHARING_COST * self._sums_in_slot * self.slots)
         self.quick_rounds = products > _DEAR_PRODUCTS and not self.secret  # BFGS would need the scores opened
-        self._people = people
         if self.slots * self.size > FIRST_MOMENTS or self.slots * self.size * (self.size + 1) // 2 > SECOND_MOMENTS:
             raise InvalidRequest(
                 f"A model with {self.size} coefficients on {self.slots:,} risk sets (strata × points of the time grid) "
@@ -178,7 +177,7 @@ class PooledRiskSets(PartialLikelihood):
             self._ranges, self._settled = Ranges.choose(self.people_bits, wide=wide, robust=self.needs_room), False
             return await self.pool(party, points)
         if sizes:
-            await sizes.open(party, self._people)
+            await sizes.open(party)
             self._sizes = sizes
         if self._settled:
             (gathered,) = done_ahead
@@ -192,27 +191,18 @@ class PooledRiskSets(PartialLikelihood):
         if plain and not self._inverted_at.any():
             drift = min(drift, 0.693 * ranges.risk)
         self._surveyed, self._inverted_at = pooled, coefficients
-        while (totals := await self._totals(party, gathered, span, drift, full=full)) is None:
-            assert self._sizes
-            del self._sizes.orders[0]
-            self._ties = await self._rule_of_efron(party, self._sizes, self._ties.weights)
-            gathered = await self._ties.gather(pooled["risks"])
-            self._reciprocals = self._reciprocals if self._sizes.orders else None
-        return [PooledTally(totals)]
+        return [PooledTally(await self._totals(party, gathered, span, drift, full=full))]
 
     async def _choose_ties(self, party: Party, pooled: Pooled) -> Breslow:
         if self._sizes:
-            return await self._rule_of_efron(party, self._sizes, pooled["weights"])
+            equal = self._model.weights is None and not party.approximation.affected
+            return await self._sizes.rule(party, self.ranges, pooled["weights"], equal=equal)
         return Breslow(self.ranges, pooled["weights"], *await party.engine.products(pooled.each("events")))
-
-    async def _rule_of_efron(self, party: Party, sizes: TieSizes, weights: Shared) -> Breslow:
-        equal = self._model.weights is None and not party.approximation.affected
-        return await sizes.rule(party, self.ranges, weights, equal=equal)
 
     async def _totals(
         self, party: Party, gathered: Shared, span: tuple[int, int], drift: float, *, full: bool
-    ) -> Shared | None:
-        """What a round opens, with its ranges confirmed. None if the rule for ties was provisional, and has failed."""
+    ) -> Shared:
+        """What a round opens, with its ranges confirmed."""
         fixed, ranges, ties = FixedPoint(party.engine, SERIES_PRECISION), self.ranges, self._ties
 
         async def fetch() -> None:
@@ -227,19 +217,10 @@ class PooledRiskSets(PartialLikelihood):
             sums = await ties.sums(fixed, found.inverses, full=full)
             return await fixed.rescale(await self._add_up(party, fixed, sums, found.logs), OPENED_BITS, ranges.total)
 
-        async def confirm() -> bool:
-            try:
-                await fixed.confirm()
-            except DataError:
-                if ties.provisional:
-                    return False
-                raise
-            return True
-
         _, found = await party.together(fetch, invert)
-        totals, confirmed = await party.together(add_up, confirm)
-        self._reciprocals = found if confirmed else self._reciprocals
-        return totals if confirmed else None
+        totals: Shared = (await party.together(add_up, fixed.confirm))[0]
+        self._reciprocals = found
+        return totals
 
     async def _add_up(self, party: Party, fixed: FixedPoint, sums: TieSums, logs: Shared) -> Product:
         """The score, and in a full round the deviance and the information."""

@@ -2,13 +2,9 @@
 
 Efron's denominators are S0/g, where g = 1/(1 − qρ) and ρ = E0/S0. So each of his sums is Breslow's, times a mean over
 the tie that depends only on ρ and on the tie's size d. The parties open the values of d, but only after a shuffle that
-parts them from their times. There are two ways to find those means:
-
-- In general they are Chebyshev series for ρ from 0 to 1, whose coefficients are public in the shuffled order. Each
-  round then shuffles twice, but skips the slots that have no event.
-- In a large study nearly all slots have events, and ρ is small in all. A few terms of the power series are then exact
-  to the last digit. Their coefficients are put back in the order of time once, in secret, and no round shuffles.
-  Whether the terms suffice is one of a round's range checks. If not, the round is done again with a longer series.
+parts them from their times. The means are Chebyshev series for ρ from 0 to 1, whose coefficients are public in the
+shuffled order. Each round shuffles twice, and skips the slots that have no event. A short power series would do where ρ
+is small, but whether it does can turn on two people in a late risk set, so the parties must not ask.
 
 The values of d add up to the number of events. So where that is to have noise, the sites add decoys: slots whose events
 have no weight, and which therefore change no sum.
@@ -18,7 +14,6 @@ from __future__ import annotations
 
 import functools
 import math
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
@@ -29,19 +24,14 @@ from protocols.arrays import Floats, Integers
 from protocols.job.noise import SITE_VARIANCE, Noise
 from protocols.job.party import Party
 from protocols.models.survival.likelihood import PRECISION
-from protocols.models.survival.ranges import SERIES_PRECISION, Ranges
+from protocols.models.survival.ranges import Ranges
 from protocols.models.survival.risk_sets import RiskSets
 from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, unflatten
 from protocols.mpc.shuffle import Shuffle
-from protocols.sharing.encoding import to_fixed
 
 _ERROR_BITS = 38
 _DECOYS = 32
-_ORDERS = (4, 8, 16)
-# Power series are tried from so many events on, in all and for each slot. Below that they would save little.
-_MANY_EVENTS, _EVENTS_IN_A_SLOT = 2000, 2
-_DWINDLING = 4  # of a typical risk set, from the number of people
 
 
 def disguised_ties(noise: Noise, sets: RiskSets) -> Integers:
@@ -72,10 +62,7 @@ class TieSums(NamedTuple):
 
 
 class Breslow:
-    """Also the base of the other rules. Each works in an order of its own choosing, in which S0 is never zero."""
-
-    provisional = False
-    """Whether a failed range check may only mean that another rule is needed."""
+    """Also the base of Efron's rule. Each works in an order of its own choosing, in which S0 is never zero."""
 
     def __init__(self, ranges: Ranges, weights: Shared, idle: Shared) -> None:
         """`weights` are those of each slot's events. `idle` is 1 for the slots with none, whose S0 does not matter."""
@@ -107,141 +94,10 @@ class Breslow:
         return inverses[None]
 
 
-class Efron(Breslow, ABC):
-    _means: Shared | Product
+class Efron(Breslow):
+    _means: Shared
     """Of g and qg. In a full round also of g², qg², q²g² and log g."""
 
-    @abstractmethod
-    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product: ...
-
-    async def expand(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, *, full: bool) -> None:
-        async def means() -> Shared | Product:
-            return await self._find_means(fixed, await fixed.multiply(gathered[1], inverses, 1), 6 if full else 2)
-
-        untied = functools.partial(Breslow.sums, self, fixed, inverses, full=full)
-        self._means, self._untied = await fixed.engine.together(means, untied)
-
-    async def sums(self, fixed: FixedPoint, inverses: Shared, *, full: bool) -> TieSums:
-        ranges, (hazards, squares, _) = self._ranges, self._untied
-        if isinstance(means := self._means, Product):
-            means = self._means = await fixed.rescale(means, fixed.precision, ranges.people + 2)
-        parts = [(means[:2] * hazards, ranges.hazard)]
-        if squares is None:
-            return TieSums(*await _shortened(fixed, fixed.precision, *parts))
-        hazards, squares = await _shortened(fixed, fixed.precision, *parts, (means[2:5] * squares, ranges.variance))
-        return TieSums(hazards, squares, means[5])
-
-    async def averages(self, fixed: FixedPoint, inverses: Shared) -> Shared:
-        assert isinstance(self._means, Shared)
-        averages = await _shortened(fixed, fixed.precision, (self._means[:2] * inverses, self._ranges.risk + 5))
-        return (await self.scatter(*averages))[0]
-
-
-async def _shortened(fixed: FixedPoint, drop: int, *parts: tuple[Product, int]) -> list[Shared]:
-    """Products, each with the exponent that bounds it, with so many fraction bits fewer. One hop."""
-    products = [each for each, _ in parts]
-    flat = await fixed.engine.truncate(flatten(products), drop, max(each.fraction_bits + high for each, high in parts))
-    pieces = zip(unflatten(flat, products), products, strict=True)
-    return [piece.halved(each.fraction_bits - products[0].fraction_bits) for piece, each in pieces]
-
-
-class TieSizes:
-    """The number of events in each slot and decoy, in a shuffled order. It chooses how Efron's sums are found."""
-
-    def __init__(self, party: Party, slots: int) -> None:
-        self._real, self._slots = slots, slots + _DECOYS * bool(party.approximation.affected)
-        self._shuffle = Shuffle(party.engine, self._slots)
-
-    async def shuffle(self, events: Shared) -> None:
-        self._shuffled = await self._shuffle.apply(events)
-
-    async def open(self, party: Party, people: int) -> None:
-        sizes = (await party.open("tie sizes, shuffled", self._shuffled)).astype(np.int64)
-        self._order = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes == 0) :]
-        self.sizes = sizes[self._order]
-        """Of the slots with events, from the smallest up."""
-        self.orders: list[int] = []
-        """Of the power series that are still worth trying."""
-        # Noise can turn one event into a tie. Whether a series suffices would then tell whether that person had it.
-        events = int(sizes.sum())
-        if events >= max(_MANY_EVENTS, _EVENTS_IN_A_SLOT * self._real) and not party.approximation.estimates:
-            ratios = np.minimum(self.sizes * _DWINDLING / people, 1)
-            powers = ratios * ratios
-            for order in _ORDERS:
-                powers = powers * powers
-                if math.fsum(self.sizes * powers) * 2**_ERROR_BITS < events * order:
-                    self.orders.append(order)
-
-    async def rule(self, party: Party, ranges: Ranges, weights: Shared, *, equal: bool) -> Efron:
-        """From the weights of each slot's events, which are just their numbers if all are `equal`."""
-        if self.orders:
-            table = Shared.public(ranges.field, to_fixed(_power_table(self.sizes, self.orders[0]), SERIES_PRECISION))
-            return PowerSeries(ranges, weights, *await self.scatter(table), events=int(self.sizes.sum()))
-        if equal:
-            weights = Shared.public(ranges.field, self.sizes).with_fraction_bits(PRECISION)
-        else:
-            weights = await self.gather(weights, 0)
-        rule = ChebyshevSeries(ranges, weights, self)
-        await rule.agree(party)
-        return rule
-
-    async def gather(self, values: Shared, of_decoys: int | list[list[int]]) -> Shared:
-        if decoys := self._slots - self._real:
-            filling = np.broadcast_to(of_decoys, (*values.shape[:-1], decoys)).astype(object)
-            filled = Shared.public(values.field, filling).with_fraction_bits(values.fraction_bits)
-            values = concatenate([values, filled], axis=-1)
-        return (await self._shuffle.apply(values))[..., self._order]
-
-    async def scatter(self, *arrays: Shared) -> list[Shared]:
-        ends = np.cumsum([len(array) for array in arrays]).tolist()
-        spread = concatenate(arrays).spread((ends[-1], self._slots), np.s_[:, self._order])
-        restored = (await self._shuffle.undo(spread))[:, : self._real].halved(-spread.fraction_bits)
-        return [
-            restored[end - len(each) : end].halved(each.fraction_bits) for each, end in zip(arrays, ends, strict=True)
-        ]
-
-
-class PowerSeries(Efron):
-    """With m(j) for the mean of q**j over a tie, that of q**a·g is Σ m(a + j)·ρ**j, and likewise for g² and log g."""
-
-    provisional = True
-
-    def __init__(self, ranges: Ranges, weights: Shared, table: Shared, *, events: int) -> None:
-        order, table = len(table) - 1, table.halved(SERIES_PRECISION)
-        # The first row is exactly 0 or 1, so a division in the field is exact too.
-        idle = 1 - table[0].halved(-SERIES_PRECISION) * pow(2, -SERIES_PRECISION, ranges.field.modulus)
-        super().__init__(ranges, weights, idle)
-        self._root = table[-1]
-        self._tolerance = ((events // len(idle)).bit_length() - 1 - _ERROR_BITS) // 2
-        # By mean, and power of ρ. Terms of the order or beyond are left out, where a sum over the events counts as ρ.
-        powers, shifts = np.arange(order), np.array([0, 1, 0, 1, 2, 0])[:, None]
-        factors = np.array([*[powers**0] * 2, *[powers + 1] * 3, np.append(0, 1 / powers[1:])])
-        kept = powers + shifts < order
-        scaled = table[(powers + shifts) * kept] * to_fixed(factors * kept, SERIES_PRECISION)[..., None]
-        self._terms = scaled.halved(SERIES_PRECISION)
-
-    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product:
-        powers, order = ratios[None], self._terms.shape[1]
-        while len(powers) < order // 2:
-            powers = concatenate([powers, await fixed.multiply(powers, powers[-1], 1)])
-        # The last of these, squared, is the first term that is left out.
-        higher = await fixed.multiply(concatenate([powers[:-1], self._root[None]]), powers[-1], self._ranges.people)
-        fixed.expect_small(higher[-1], self._tolerance)
-        terms = self._terms[:rows]
-        return (concatenate([powers, higher[:-1]]) * terms[:, 1:]).sum(1) + terms[:, 0] * (1 << fixed.precision)
-
-
-def _power_table(sizes: Integers, order: int) -> Floats:
-    """For each size d, the means of q**j for j below the order, and the root of the sum of q**order."""
-    ranks, rows = np.arange(sizes.max(), dtype=np.float64), []
-    powers, scales = np.ones(len(ranks)), sizes.astype(np.float64)
-    for _ in range(order + 1):
-        rows.append(powers.cumsum()[sizes - 1] / scales)
-        powers, scales = powers * ranks, scales * sizes
-    return np.array([*rows[:-1], np.sqrt(rows[-1] * sizes)])
-
-
-class ChebyshevSeries(Efron):
     def __init__(self, ranges: Ranges, weights: Shared, ties: TieSizes) -> None:
         self._ranges, self.weights, self._ties = ranges, weights, ties
         distinct, starts = np.unique(ties.sizes, return_index=True)
@@ -262,13 +118,82 @@ class ChebyshevSeries(Efron):
     async def scatter(self, *arrays: Shared) -> list[Shared]:
         return await self._ties.scatter(*arrays)
 
-    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared | Product:
+    async def _find_means(self, fixed: FixedPoint, ratios: Shared, rows: int) -> Shared:
         one, untied = 1 << fixed.precision, np.array([1, 0, 1, 0, 0, 0])[:rows, None].repeat(self._single, axis=1)
         means = [Shared.public(ratios.field, untied * one, fixed.precision)]
         if self._groups:
             centred, series = 2 * ratios - one, [each[:rows] for each in self._series]
             means += await fixed.chebyshev([centred[group] for group in self._groups], series, self._ranges.people + 2)
         return concatenate(means, axis=1)
+
+    async def expand(self, fixed: FixedPoint, gathered: Shared, inverses: Shared, *, full: bool) -> None:
+        async def means() -> Shared:
+            return await self._find_means(fixed, await fixed.multiply(gathered[1], inverses, 1), 6 if full else 2)
+
+        untied = functools.partial(Breslow.sums, self, fixed, inverses, full=full)
+        self._means, self._untied = await fixed.engine.together(means, untied)
+
+    async def sums(self, fixed: FixedPoint, inverses: Shared, *, full: bool) -> TieSums:
+        ranges, means, (hazards, squares, _) = self._ranges, self._means, self._untied
+        parts = [(means[:2] * hazards, ranges.hazard)]
+        if squares is None:
+            return TieSums(*await _shortened(fixed, fixed.precision, *parts))
+        hazards, squares = await _shortened(fixed, fixed.precision, *parts, (means[2:5] * squares, ranges.variance))
+        return TieSums(hazards, squares, means[5])
+
+    async def averages(self, fixed: FixedPoint, inverses: Shared) -> Shared:
+        averages = await _shortened(fixed, fixed.precision, (self._means[:2] * inverses, self._ranges.risk + 5))
+        return (await self.scatter(*averages))[0]
+
+
+async def _shortened(fixed: FixedPoint, drop: int, *parts: tuple[Product, int]) -> list[Shared]:
+    """Products, each with the exponent that bounds it, with so many fraction bits fewer. One hop."""
+    products = [each for each, _ in parts]
+    flat = await fixed.engine.truncate(flatten(products), drop, max(each.fraction_bits + high for each, high in parts))
+    pieces = zip(unflatten(flat, products), products, strict=True)
+    return [piece.halved(each.fraction_bits - products[0].fraction_bits) for piece, each in pieces]
+
+
+class TieSizes:
+    """The number of events in each slot and decoy, in a shuffled order."""
+
+    def __init__(self, party: Party, slots: int) -> None:
+        self._real, self._slots = slots, slots + _DECOYS * bool(party.approximation.affected)
+        self._shuffle = Shuffle(party.engine, self._slots)
+
+    async def shuffle(self, events: Shared) -> None:
+        self._shuffled = await self._shuffle.apply(events)
+
+    async def open(self, party: Party) -> None:
+        sizes = (await party.open("tie sizes, shuffled", self._shuffled)).astype(np.int64)
+        self._order = np.argsort(sizes, kind="stable")[np.count_nonzero(sizes == 0) :]
+        self.sizes = sizes[self._order]
+        """Of the slots with events, from the smallest up."""
+
+    async def rule(self, party: Party, ranges: Ranges, weights: Shared, *, equal: bool) -> Efron:
+        """From the weights of each slot's events, which are just their numbers if all are `equal`."""
+        if equal:
+            weights = Shared.public(ranges.field, self.sizes).with_fraction_bits(PRECISION)
+        else:
+            weights = await self.gather(weights, 0)
+        rule = Efron(ranges, weights, self)
+        await rule.agree(party)
+        return rule
+
+    async def gather(self, values: Shared, of_decoys: int | list[list[int]]) -> Shared:
+        if decoys := self._slots - self._real:
+            filling = np.broadcast_to(of_decoys, (*values.shape[:-1], decoys)).astype(object)
+            filled = Shared.public(values.field, filling).with_fraction_bits(values.fraction_bits)
+            values = concatenate([values, filled], axis=-1)
+        return (await self._shuffle.apply(values))[..., self._order]
+
+    async def scatter(self, *arrays: Shared) -> list[Shared]:
+        ends = np.cumsum([len(array) for array in arrays]).tolist()
+        spread = concatenate(arrays).spread((ends[-1], self._slots), np.s_[:, self._order])
+        restored = (await self._shuffle.undo(spread))[:, : self._real].halved(-spread.fraction_bits)
+        return [
+            restored[end - len(each) : end].halved(each.fraction_bits) for each, end in zip(arrays, ends, strict=True)
+        ]
 
 
 def efron_series(size: int) -> Floats:

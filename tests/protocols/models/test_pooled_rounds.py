@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from statsmodels.duration.hazard_regression import PHReg
 
-from protocols.models.survival import pooled, ties
+from protocols.models.survival import pooled
 from tests.conftest import FORGETFUL
 from tests.support import cohort, r_survival, registry
 from tests.support.cheating import Run
@@ -69,19 +69,6 @@ def test_quick_rounds_reach_the_same_fit(tmp_path, monkeypatch):
     assert {values.size for label, values in consortium.openings if label.startswith("score")} == {2, 2 + 1 + 3}
 
 
-@pytest.fixture
-def rules(monkeypatch):
-    """Those for Efron's ties that the first party took up: the order of a power series, or None for the general one."""
-    taken, rule = [], ties.TieSizes.rule
-
-    async def noted(self, party, *arguments, **options):
-        taken.extend([next(iter(self.orders), None)] * (party.engine.position == 0))
-        return await rule(self, party, *arguments, **options)
-
-    monkeypatch.setattr(ties.TieSizes, "rule", noted)
-    return taken
-
-
 def write_large(folder, last_tie=(0, 0), size=6000):
     """`last_tie` has the events at a late time, and those who outlast them."""
     rng = np.random.default_rng(3)
@@ -93,12 +80,11 @@ def write_large(folder, last_tie=(0, 0), size=6000):
     months, died = np.ceil(np.minimum(death, leaving)).astype(int), 1 * (death < leaving)
     months[: sum(last_tie)], died[: sum(last_tie)] = 122, np.repeat([1, 0], last_tie)
     columns = {"x": x, "treated": treated, "arm": rng.choice(["a", "b"], size), "w": rng.uniform(0.2, 3, size)}
-    columns["serial"] = np.arange(size)
     return registry.small_study(folder, 125, time=months, event=died, start=rng.integers(0, months) // 3, **columns)
 
 
 @needs_r
-def test_power_series_give_the_fits_of_r(tmp_path, rules):
+def test_large_ties_give_the_fits_of_r(tmp_path):
     study, tested = write_large(tmp_path), {"test_proportional_hazards": True}
     models = {
         "describe(Surv(start, time, event) ~ x + treated + strata(arm), zph = TRUE)": (
@@ -111,29 +97,15 @@ def test_power_series_give_the_fits_of_r(tmp_path, rules):
     consortium = MemoryConsortium(study, FORGETFUL)
     for call, expected in ask_r(study, {each: each for each in models}, r_survival.COX).items():
         assert_matches(consortium.run("cox", **models[call]).model_dump(), expected, 5e-7)
-    assert len(rules) == 2 and None not in rules
 
 
 @needs_r
-@pytest.mark.parametrize(
-    ("last_tie", "taken"), [((0, 0), [8]), ((6, 30), [8, 16]), ((12, 0), [8, 16, None]), ((1, 0), [8])]
-)
-def test_a_tie_that_holds_much_of_its_risk_set_gets_a_longer_series(tmp_path, rules, last_tie, taken):
+@pytest.mark.parametrize("last_tie", [(2, 0), (12, 0), (6, 30)])
+def test_a_late_tie_that_holds_much_of_its_risk_set_costs_no_further_round(tmp_path, last_tie):
+    """The parties would otherwise see that those few people had the event."""
     study, formula = write_large(tmp_path, last_tie), "Surv(time, event) ~ x + treated"
     fit = Run().ask(MemoryConsortium(study, FORGETFUL), {"analysis": "cox", "formula": formula})
     (expected,) = ask_r(study, {0: f"describe({formula})"}, r_survival.COX).values()
     assert_matches(fit.result.model_dump(), expected, 5e-7)
     assert fit.result.log_likelihood == pytest.approx(expected["log_likelihood"], rel=1e-11)
-    assert rules == taken and fit.hops <= 130 * len(taken)
-
-
-def test_a_small_study_opens_no_verdict_on_its_ties(tmp_path, rules):
-    MemoryConsortium(write_large(tmp_path, size=3000), FORGETFUL).run("cox", formula="Surv(time, event) ~ x")
-    assert rules == [None]
-
-
-def test_nor_does_a_fit_with_noise_in_which_one_person_outlasts_all_others(tmp_path, rules):
-    """With noise, that person's slot can count as a tie. A series would fail on it only if they had the event."""
-    consortium = MemoryConsortium(write_large(tmp_path, (1, 0), size=20_000))
-    fit = consortium.run("cox", formula="Surv(time, event) ~ x", where="time <= 120 | serial == 0")
-    assert "estimates" in fit.approximate and rules == [None]
+    assert fit.hops <= 125 + 27 * (fit.result.iterations - 1)
