@@ -65,14 +65,14 @@ def test_a_restore_is_noticed_nothing_goes_back_and_the_log_verifies(folder, tmp
     with pytest.raises(smpc.DataError, match="smpc recover"):
         verified(custody, checkpoints)
     assert recovery.recover(custody, checkpoints, [late, early]) == (2, 5)
-    assert custody.budgets.spent("analyst") == (3, 3, 0) and custody.is_revoked("analyst") and custody.paused
+    assert custody.budgets.spent("analyst") == (3, 3, 0, 0) and custody.is_revoked("analyst") and custody.paused
     assert not recovery.is_behind(custody, NOTHING, late)
     assert [entry["lost"] for entry in verified(custody, checkpoints).recoveries] == [[2, 5]]
 
     # It excuses no later cut, and running it again undoes no later decision.
     custody.resume(), custody.reinstate("analyst")
     assert recovery.recover(custody, checkpoints, [late]) is None
-    assert not custody.paused and custody.budgets.spent("analyst") == (0, 0, 0)
+    assert not custody.paused and custody.budgets.spent("analyst") == (0, 0, 0, 0)
     checkpoints.append(custody.log.checkpoint())
     with custody.log.transaction():
         custody.log.db.execute("DELETE FROM audit WHERE number = ?", [len(custody.log)])

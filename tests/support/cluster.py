@@ -50,6 +50,8 @@ def _security(folder):
 
 
 def _make_faulty(folder):
+    from distributed.protocol.pickle import dumps
+
     from parties.site.data import partition
 
     def struck(fault):
@@ -58,7 +60,7 @@ def _make_faulty(folder):
             return True
 
     def faulty(loaded, digest, function, *rest, apply=partition.apply):
-        if "protocols.models" in f"{getattr(function, '__module__', '')} {function!r}":
+        if b"protocols.models" in dumps(function):  # a model's pass, however deeply it is wrapped
             if struck("die"):
                 os._exit(1)
             if struck("raise"):

@@ -201,7 +201,7 @@ def test_a_job_that_is_cut_short_after_its_guards_counts_as_one_with_hidden_valu
     for job in ("a" * 32, "b" * 32):
         budgets.open(Order.decode(first.terms.order.content).model_copy(update={"job": job}), Policy(), "site-1")
         budgets.close(job, "unfinished")
-    assert budgets.spent("analyst") == (2, 0, 1)
+    assert budgets.spent("analyst") == (2, 0, 1, 0)
 
 
 def test_only_the_committee_ends_a_job_and_a_job_has_one_set_of_terms(study):
@@ -319,7 +319,7 @@ def test_a_job_that_fails_before_any_verdict_is_free(members, first):
     budgets = Custody(founding.config_path(members.folder, "site-2")).budgets
     budgets.open(order, Policy(), "site-2")
     budgets.close(order.job, "unsettled"), budgets.close(order.job, "failed")
-    assert budgets.spent("analyst") == (0, 0, 0)
+    assert budgets.spent("analyst") == (0, 0, 0, 0)
 
 
 def test_a_job_without_an_agreed_ending_is_charged_until_it_has_one(members, first):
