@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import operator
 import sqlite3
 import zlib
@@ -50,11 +51,16 @@ class _Lot:
 
 
 class SetStore:
-    """A new set is written in the connection's open transaction, and lasts once that is committed."""
+    """A new set is written in the connection's open transaction, and lasts once that is committed.
+
+    SQLite rolls that back by itself if the disk is full. Many caches know a set by its number, so it keeps that
+    number, and is written again when it is next met.
+    """
 
     def __init__(self, db: sqlite3.Connection, people: int) -> None:
         self._db, self._words = db, (people + 63) // 64
         self._numbers = {hashlib.sha256().digest(): NOBODY} | dict(db.execute("SELECT digest, number FROM sets"))
+        self._unused = itertools.count(max(self._numbers.values()) + 1)
         self.members = functools.lru_cache(self._room_in(_CACHE_BYTES))(self._read)
         self._integer = functools.lru_cache(self._room_in(_INTEGER_CACHE_BYTES))(self._read_integer)
         self._counted: OrderedDict[int, Integers] = OrderedDict()
@@ -68,12 +74,16 @@ class SetStore:
         content = bits.tobytes().rstrip(b"\0")
         digest = hashlib.sha256(content).digest()
         if digest not in self._numbers:
+            self._numbers[digest] = next(self._unused)
+        if not self.has(number := self._numbers[digest]):
             bits = np.pad(bits, (0, self._words - len(bits)))
             # Only a nearly empty or nearly full set is worth the time to compress.
             level = int(abs(count_bits(bits) - 32 * len(bits)) > 30 * len(bits))
-            query = "INSERT INTO sets (digest, content) VALUES (?, ?) RETURNING number"
-            ((self._numbers[digest],),) = self._db.execute(query, [digest, zlib.compress(content, level)]).fetchall()
-        return self._numbers[digest]
+            self._db.execute("INSERT INTO sets VALUES (?, ?, ?)", [number, digest, zlib.compress(content, level)])
+        return number
+
+    def has(self, number: int) -> bool:
+        return number == NOBODY or bool(self._db.execute("SELECT 1 FROM sets WHERE number = ?", [number]).fetchall())
 
     def _content(self, number: int) -> bytes:
         row = self._db.execute("SELECT content FROM sets WHERE number = ?", [number]).fetchone()

@@ -126,7 +126,8 @@ class StoredHistory:
     def revised(self, variable: str, one: int, other: int) -> int:
         if one == other:
             return NOBODY
-        if (key := (variable, min(one, other), max(one, other))) not in self._revised_sets:
+        key = variable, min(one, other), max(one, other)
+        if key not in self._revised_sets or not self.sets.has(self._revised_sets[key]):
             self._revised_sets[key] = self.sets.number(to_bits(self.register.revised(*key)))
         return self._revised_sets[key]
 
@@ -188,7 +189,7 @@ class StoredHistory:
         return StoredArray(self._db, "attachment", job, np.uint8)
 
     def _write(self, statement: str, *values: object) -> None:
-        # No rollback on failure: the open transaction also holds new sets, whose numbers are already in use.
+        # No rollback on failure: the open transaction also holds new sets, which the job may still use.
         self._db.execute(statement, values)
         self._db.commit()
 

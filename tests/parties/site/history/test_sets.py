@@ -47,3 +47,20 @@ def test_a_pair_is_counted_once(monkeypatch):
     store.overlaps(numbers[::-1], numbers[5:])
     assert 0.5 * 120**2 < len(counted) < 0.6 * 120**2
     db.close()
+
+
+def test_a_full_disk_gives_no_set_anothers_number():
+    rng, db = np.random.default_rng(4), sqlite3.connect(":memory:")
+    db.execute(sets.SCHEMA)
+    members, store = rng.random((3, 20_000)) < 0.5, sets.SetStore(db, 20_000)
+    lost = store.number(to_bits(members[0]))
+    store.overlaps([lost], [lost])
+    db.execute("PRAGMA max_page_count = 1")
+    with pytest.raises(sqlite3.OperationalError, match="full"):
+        store.number(to_bits(members[1]))
+    assert not db.execute("SELECT * FROM sets").fetchall()
+    db.execute("PRAGMA max_page_count = 1000")
+    numbers = [store.number(to_bits(each)) for each in members[::-1]][::-1]
+    for each in (store, sets.SetStore(db, 20_000)):
+        np.testing.assert_array_equal(each.overlaps(numbers, numbers), members.astype(int) @ members.T)
+    db.close()
