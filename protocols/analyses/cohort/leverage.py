@@ -12,8 +12,8 @@ compared at once. They add up to the rank in all, so this raises a bound by litt
 An earlier set may no longer be found as it was released, since people have left, or are spelled or linked otherwise.
 What is missing from each count makes up one more row, which must keep the same limits.
 
-The parties open one verdict. If it passes, they also open which sets add up to others, to confirm that the ridge has
-hidden nobody.
+The parties open one verdict. If it passes, they confirm that the ridge has hidden nobody in any view: as many
+combinations must hold nobody there as seem to.
 """
 
 from __future__ import annotations
@@ -95,21 +95,36 @@ async def passes(party: Party, linked: Linked, matrix: LinkedMatrix, consenting:
     fraction = nullities.fraction_bits
     solved = await engine.reduce(inverses[:views] @ missing[:, None])
     of_missing = await engine.reduce((solved[..., 0] * missing).sum(1))
+    # The ridge lowers a view's leverages by no more than its nullity exceeds the true one, and the limits allow for it.
+    slack = standard.SLACK - (size + 2) * 2.0**-_ACCURACY_BITS
     margins = [
         to_fixed(bounds, fraction) - of_missing.with_fraction_bits(fraction),
         int(standard.SLACK * 2**fraction) - (nullities[views:] - nullities[0]) + (lacking[views:] - lacking[0]),
-        to_fixed(np.arange(standard.SLACK, size + 1), fraction) - nullities[0],
+        to_fixed(every + slack, fraction) - nullities[:views, None],
     ]
     signs = await is_negative(engine, flatten(margins), fraction + _MARGIN_BITS)
-    left_over, confined, surplus = unflatten(signs, margins)
+    left_over, confined, seeming = unflatten(signs, margins)
 
     leverages = await _leverages(linked, matrix.sets, await arithmetic.narrowed(inverses[:views], before[:views]))
     failures = await _too_high(engine, leverages, bounds) + left_over.sum(0) + confined.sum(0)
     (passed,) = await party.verdicts(LABEL, (failures + await count_within(engine, unless)).reshape(1))
     if not passed.all():
         return False
-    (dependent,) = await dependent_columns(engine, [products[0]])
-    return bool((await party.verdicts(LABEL, surplus[len(dependent)].reshape(1)))[0].all())
+    return await _have_nullities(engine, products[:views], await to_wide(engine, seeming, products.field))
+
+
+async def _have_nullities(engine: Engine, matrices: Shared, marks: Shared) -> bool:
+    """Whether each matrix has as many dependent columns as its row of `marks` has ones. It never has more.
+
+    Its rank and that number then add up to its size. So a random matrix of their sum's rank, one larger, is singular.
+    That shows neither number, which would tell what a site can work out alone.
+    """
+    views, size, _ = matrices.shape
+    left, right, mixing = (engine.random(matrices.field, views, size, size + 1) for _ in range(3))
+    marked = await engine.reduce(left * marks[..., None])
+    own = (matrices @ mixing).spread((views, size + 1, size + 1), np.s_[:, :size])
+    probes = await engine.reduce(own + marked.rearranged(lambda at: at.swapaxes(1, 2)) @ right)
+    return all(await dependent_columns(engine, list(probes)))
 
 
 class _Inversion:

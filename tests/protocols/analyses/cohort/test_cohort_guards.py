@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import smpc
+from protocols.analyses.cohort import leverage
 from protocols.errors import Refused
 from tests.support import cohort, linkage
 from tests.support.linkage import BORN, EXPOSED, ILL
@@ -325,3 +326,13 @@ def test_a_change_of_sites(tmp_path):
     memory.offline.add("d")
     memory.approve([{"analysis": "cohort", **window(0, 3), **three}])
     assert is_noisy(memory, **window(0, 3), **three)
+
+
+@pytest.mark.parametrize("elsewhere", [2, 40])
+def test_the_ridge_hides_nobody_whom_a_site_isolates_by_subtraction(tmp_path, monkeypatch, elsewhere):
+    """A large ridge does to two cohorts what large coefficients do to dozens. Site a knows of sixty in the difference."""
+    monkeypatch.setattr(leverage, "RIDGE_BITS", 1)
+    groups = (100, "birth", "drug+1"), (60, "birth@a", "drug@a+5", "rash@b"), (elsewhere, "birth@b", "drug@c+5")
+    memory = linkage.consortium(tmp_path, people(*groups), HISTORY | {"linkage_rows": 200})
+    exact(memory, **window(0, 2))
+    assert is_noisy(memory, **window(0, 6)) == (elsewhere < 3)
