@@ -31,23 +31,32 @@ from protocols.mpc.shared import Product, Shared, concatenate, flatten, unflatte
 from protocols.mpc.shuffle import Shuffle
 
 _ERROR_BITS = 38
-_DECOYS = 32
+_DECOYS, _SMALL_DECOYS = 32, 24
 
 
 def disguised_ties(noise: Noise, sets: RiskSets) -> Integers:
-    """A site's events in each slot, and then in the decoys, which resemble its slots.
+    """A site's events in each slot, then in decoys that resemble its slots, and then in decoys that hide a lone event.
 
     Efron's sums change little with d. So if the estimates are approximate anyway, each d gets noise too.
     """
-    sizes, used = sets.event_counts, np.flatnonzero(sets.event_counts)
-    if noise.approximation.estimates:
-        leaving = sets.leaving.sum(axis=0)
-        sizes = sizes + abs(noise.reals("ties", sizes.shape) * np.sqrt(leaving / SITE_VARIANCE)).astype(np.int64)
+
+    def uniform(label: str, count: int) -> Floats:
+        return np.array([*map(NormalDist().cdf, replace(noise, variance=1).reals(label, (count,)))])
+
+    def blurred(label: str, events: Integers, leaving: Integers) -> Integers:
+        if not noise.approximation.estimates:
+            return events
+        return events + abs(noise.reals(label, events.shape) * np.sqrt(leaving / SITE_VARIANCE)).astype(np.int64)
+
+    leaving = sets.leaving.sum(axis=0)
+    sizes = blurred("ties", sets.event_counts, leaving)
     decoys = np.rint(abs(noise.reals("decoys", (_DECOYS,))) / 4).astype(np.int64)
-    if used.size:
-        uniform = np.array([*map(NormalDist().cdf, replace(noise, variance=1).reals("slots of decoys", (_DECOYS,)))])
-        decoys += sizes[used[0] + np.rint(uniform * (used[-1] - used[0])).astype(np.intp)]
-    return np.append(sizes, decoys)
+    # Each copies a slot between two random people's. The first and last of all would show in every decoy.
+    one, other = (leaving.cumsum().searchsorted(uniform(each, _DECOYS) * leaving.sum()) for each in ("from", "to"))
+    decoys += sizes[one + np.rint(uniform("slots of decoys", _DECOYS) * (other - one)).astype(np.intp)]
+    # Among all sites, each of these has one event on average.
+    lone = uniform("small decoys", _SMALL_DECOYS) < noise.variance / max(noise.approximation.variance, SITE_VARIANCE)
+    return np.concatenate([sizes, decoys, blurred("small ties", lone * 1, lone * 1)])
 
 
 class TieSums(NamedTuple):
@@ -158,7 +167,7 @@ class TieSizes:
     """The number of events in each slot and decoy, in a shuffled order."""
 
     def __init__(self, party: Party, slots: int) -> None:
-        self._real, self._slots = slots, slots + _DECOYS * bool(party.approximation.affected)
+        self._real, self._slots = slots, slots + (_DECOYS + _SMALL_DECOYS) * bool(party.approximation.affected)
         self._shuffle = Shuffle(party.engine, self._slots)
 
     async def shuffle(self, events: Shared) -> None:

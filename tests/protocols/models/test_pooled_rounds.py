@@ -1,11 +1,14 @@
 """What the secret rounds of a survival analysis cost, and that what they carry over changes no answer."""
 
+import types
+
 import numpy as np
 import pandas as pd
 import pytest
 from statsmodels.duration.hazard_regression import PHReg
 
-from protocols.models.survival import pooled
+from protocols.job.noise import Approximation, Noise
+from protocols.models.survival import pooled, ties
 from tests.conftest import FORGETFUL
 from tests.support import cohort, r_survival, registry
 from tests.support.cheating import Run
@@ -109,3 +112,21 @@ def test_a_late_tie_that_holds_much_of_its_risk_set_costs_no_further_round(tmp_p
     assert_matches(fit.result.model_dump(), expected, 5e-7)
     assert fit.result.log_likelihood == pytest.approx(expected["log_likelihood"], rel=1e-11)
     assert fit.hops <= 125 + 27 * (fit.result.iterations - 1)
+
+
+@pytest.mark.parametrize("sites", [3, 12])
+def test_decoys_hide_a_lone_late_event_from_the_parties(sites):
+    """Every other tie is large, and the last person is far from them. No count of small ties tells much."""
+
+    def small_ties(late, seed):
+        leaving = np.zeros((sites, 2, 100), np.int64)
+        leaving[:, :, :10], leaving[0, :, -1] = 30, late
+        approximation, sizes = Approximation(("counts", "estimates"), 3 * sites), 0
+        for site, own in enumerate(leaving):
+            noise = Noise(repr((late, seed, site)).encode(), 3, approximation)
+            sizes += ties.disguised_ties(noise, types.SimpleNamespace(leaving=own, event_counts=own[1]))
+        return [np.count_nonzero((low <= sizes) & (sizes <= high)) for low, high in ((1, 1), (1, 9), (1, 25 * sites))]
+
+    died, *others = (np.array([small_ties(late, seed) for seed in range(150)]) for late in ((0, 1), (1, 0), (0, 0)))
+    for other in others:
+        assert (abs(died.mean(0) - other.mean(0)) < 0.7 * other.std(0)).all()
