@@ -94,15 +94,18 @@ class Calibration(Part):
         cells = [everyone.having(bins, [level]) for level in range(len(bins.levels))]
         yield from (Claim(cell, self._classes.variables, partial=True) for cell in cells)
         variables = {name: self.plan.codebook.lookup(name) for name in sorted(inputs)}
-        too_many = any(isinstance(each, Category) and len(each.levels) > _FEW_VALUES for each in variables.values())
+        possible = {name: possible_values(variable) for name, variable in variables.items()}
+        few = {name: own[1:] for name, own in possible.items() if own is not None and len(own[1:]) <= _FEW_VALUES}
+        # With two measurements an edge is a line, and a count on one side of it but for one person would place them.
+        fine = [variables[name] for name in variables.keys() - few.keys()]
+        too_many = len(fine) > 1 or any(isinstance(each, Category) for each in fine)
         intricate = noisy or model.has_a_dial or too_many
         yield Claim(everyone, inputs, (f"bins of {terms}",), partial=True, intricate=intricate)
 
         # A count is also a sum of each variable of `where`, and of a category over those whom it moves past an edge.
         counted = [(cell, everyone.selectors - inputs) for cell in cells]
-        for name, variable in variables.items():
-            if (values := possible_values(variable)) is not None and len(values[1:]) <= _FEW_VALUES:
-                counted += [(everyone.having(*each), frozenset([name])) for each in _moved(bins, name, *values[1:])]
+        for name, values in few.items():
+            counted += [(everyone.having(*each), frozenset([name])) for each in _moved(bins, name, *values)]
         for (group, summed), level in itertools.product(counted, (0, 1)):
             yield Claim(group.having(self._classes, [level]), summed, partial=True)
 

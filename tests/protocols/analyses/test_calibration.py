@@ -94,3 +94,8 @@ def test_the_bins_of_an_approximate_fit_do_not_add_up_to_its_people(study):
 def test_it_needs_a_plain_binary_outcome(study, fields):
     with pytest.raises(smpc.InvalidRequest, match="`calibration` is for"):
         MemoryConsortium(study).run(**REQUEST | fields)
+
+
+def test_the_bins_of_two_measurements_have_noise_since_a_line_less_one_person_would_place_them(study):
+    result = MemoryConsortium(study).run(**REQUEST | {"formula": "died ~ age + crp"})
+    assert result.approximate == ["counts"]
