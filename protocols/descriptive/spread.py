@@ -25,11 +25,13 @@ from protocols.formula.factors import Quantity
 from protocols.job.analysis import Shares
 from protocols.job.party import Party, Pooled
 from protocols.job.people import Group, Partition, cell_sums, person_sums
+from protocols.job.site import Site
 from protocols.mpc.comparison import is_negative
-from protocols.mpc.shared import stack
+from protocols.mpc.shared import Shared, stack
 from protocols.rows import Block, Rows
 from protocols.sharing.encoding import Contribution, Encoding, to_fixed
 
+_VERDICT = "verdict: concentration"
 _FRACTION_BITS, _VALUE_BITS, _ROW_BITS, _LIMIT_BITS = 120, 214, 34, 24
 _MARGIN_BITS = 4 * (_VALUE_BITS + 2) + 6 * _ROW_BITS + _LIMIT_BITS
 _COEFFICIENTS = Encoding(4 * (_VALUE_BITS + 1) + 2 * _ROW_BITS, spare_bits=300)
@@ -111,7 +113,27 @@ def _about_zero(coefficients: Floats, centres: Array) -> Array:
     )
 
 
+def share_spreads(site: Site, variables: Sequence[Quantity], partitions: Sequence[Partition]) -> Shares:
+    """In every cell of each partition."""
+    each = [
+        SiteSpread(site.rows, site.people.mask(cells.population), variables, cells).share(
+            np.ones((len(variables), cells.size), np.bool_)
+        )
+        for cells in partitions
+    ]
+    return {name: Contribution(_COEFFICIENTS, np.hstack([own[name].integers for own in each])) for name in each[0]}
+
+
 async def held_by_one(party: Party, pooled: Pooled) -> Bools:
+    return ~(await party.verdicts(_VERDICT, await _strangers(party, pooled)))[0]
+
+
+async def any_held_by_one(party: Party, pooled: Pooled) -> bool:
+    """One verdict for all, since each group could tell a fact."""
+    return not (await party.verdicts(_VERDICT, (await _strangers(party, pooled))[None].sum(1)))[0].all()
+
+
+async def _strangers(party: Party, pooled: Pooled) -> Shared:
     """Where one of n people holds over `max_dominance` of 1 − 1/n of the spread, which is the most that one can."""
     engine, (squares, linear, n) = party.engine, (pooled["parts"][power] for power in range(3))
     # The mean is total / rows. Both sides of the comparison are multiplied by rows⁴, so that nothing is divided.
@@ -124,5 +146,4 @@ async def held_by_one(party: Party, pooled: Pooled) -> Bools:
     )
     third = await engine.multiply(second, stack([*(pooled["squared parts"][power] for power in range(5)), second[5]]))
     margin = third[5] * round(party.policy.max_dominance**2 * 2**_LIMIT_BITS) - third[:5].sum(0) * (1 << _LIMIT_BITS)
-    (shared,) = await party.verdicts("verdict: concentration", await is_negative(engine, margin, _MARGIN_BITS))
-    return ~shared
+    return await is_negative(engine, margin, _MARGIN_BITS)

@@ -13,6 +13,7 @@ import numpy as np
 
 from protocols.arrays import Bools, Floats
 from protocols.consortium.policy import Policy
+from protocols.descriptive.spread import any_held_by_one, share_spreads
 from protocols.disclosure.concentration import Concentration, not_a_few, not_one
 from protocols.disclosure.groups import check_parameter_ratio, group_sizes, model_size, unsafe
 from protocols.disclosure.history.check import History
@@ -156,11 +157,16 @@ class Model(Part):
             return False
         if len(response.variables) > 1 and (response.pieces or response.stepped or response.splits):
             return True
-        # A column that mixes the response with something else can copy it for all but one person.
-        mixtures = (variables_of(each for each in term.quantities if each.measured) for term in self._terms)
+        # A column that mixes the response with something else can copy it for all but one person, or their group.
+        mixtures = (variables_of(term.factors) for term in self._terms)
         if any(len(each) > 1 and each & response.variables for each in mixtures):
             return True
         return bool(response.variables & compounded(Selector().read(Group(self.population))))
+
+    @property
+    def outcome(self) -> frozenset[str]:
+        """The variables of the response and the offsets. An offset can make any variable the response."""
+        return self._response.factor.variables | variables_of(self.formula.offsets)
 
     @property
     def has_a_dial(self) -> bool:
@@ -352,6 +358,10 @@ class Model(Part):
             ),
         }
 
+    @site_step
+    def spreads(self, site: Site) -> Shares:
+        return share_spreads(site, [self.response], [Partition(self.population), *self.levels])
+
     def _share_moments(self, site: Site, more_rows: int, *, weighted: bool) -> Shares:
         survey, opened, rows = self.survey, len(self._opened), site.people.row_count(self.population)
         centre = survey.centre - survey.origin
@@ -423,6 +433,7 @@ class Model(Part):
         if self.stratified:
             await self._check_variation(party, pooled)
         await self._check_concentration(party, pooled)
+        await self._check_spread(party)
         await self._leverage.check(
             party,
             pooled,
@@ -477,6 +488,16 @@ class Model(Part):
                 "one site, so with strata(site) the estimates would be that site's own (min_count, min_outside). "
                 "Merge levels, drop the term or strata(site), or widen `where`.",
                 rule="min_outside",
+            )
+
+    async def _check_spread(self, party: Party) -> None:
+        """The guard on residuals is not enough: noise can move a fit towards a stranger, and so share theirs out."""
+        watched = self.could_be_tied and party.policy.max_dominance < 1
+        if watched and await any_held_by_one(party, await party.sum(self.spreads)):
+            raise Refused(
+                f"One person holds nearly all the spread of {self.response.label}, overall or in some level "
+                "(max_dominance). Tame extreme values with a transform, or exclude them with `where`.",
+                rule="max_dominance",
             )
 
     async def _check_concentration(self, party: Party, pooled: Pooled) -> None:

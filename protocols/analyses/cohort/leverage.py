@@ -100,7 +100,7 @@ async def passes(party: Party, linked: Linked, matrix: LinkedMatrix, consenting:
     margins = [
         to_fixed(bounds, fraction) - of_missing.with_fraction_bits(fraction),
         int(standard.SLACK * 2**fraction) - (nullities[views:] - nullities[0]) + (lacking[views:] - lacking[0]),
-        to_fixed(every + slack, fraction) - nullities[:views, None],
+        to_fixed(every.astype(np.float64) + slack, fraction) - nullities[:views, None],
     ]
     signs = await is_negative(engine, flatten(margins), fraction + _MARGIN_BITS)
     left_over, confined, seeming = unflatten(signs, margins)

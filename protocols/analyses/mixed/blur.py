@@ -33,7 +33,6 @@ from protocols.errors import Refused
 from protocols.job.analysis import Part, Shares, site_step
 from protocols.job.noise import Approximation, Noise
 from protocols.job.party import Party, Pooled
-from protocols.job.people import variables_of
 from protocols.job.site import Site
 from protocols.models.clusters.guard import VERDICT, no_consent
 from protocols.models.model import Model
@@ -89,9 +88,9 @@ class SiteBlur(Part):
         seed, site.note = b"", Earlier()
         if site.policy.check_differencing:
             own, earlier = self._history.precedents(site, "blurred")
-            # An offset can make any variable the outcome in all but name.
-            outcome = self._model.response.variables | variables_of(self._model.formula.offsets)
-            alike = [each for each in earlier if not outcome.isdisjoint(each.draws)]
+            # Two fits are of one outcome if either has the other's, even as a covariate.
+            outcome, used = self._model.outcome, own.draws.keys()
+            alike = [each for each, theirs in earlier if each.draws.keys() & outcome or used & set(theirs)]
             seed, site.note = own.seed, Earlier(len(alike), len(earlier))
         self._noise = Noise(seed or Blur(self._model.survey.gram).draw(32), 1.0, Approximation())
         return {}

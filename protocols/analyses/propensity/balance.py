@@ -11,7 +11,7 @@ import numpy as np
 
 from protocols.arrays import Array, Floats
 from protocols.consortium.policy import Policy
-from protocols.descriptive.spread import SiteSpread, held_by_one, tieable
+from protocols.descriptive.spread import any_held_by_one, share_spreads, tieable
 from protocols.disclosure.concentration import Concentration, not_a_few, not_one
 from protocols.errors import Refused
 from protocols.formula.factors import Quantity, Split
@@ -132,13 +132,12 @@ class Balance(Part):
 
     @site_step
     def spreads(self, site: Site) -> Shares:
-        spread = SiteSpread(site.rows, site.people.mask(self._model.population), self._tieable, self._arms)
-        return spread.share(np.ones((len(self._tieable), self._arms.size), np.bool_))
+        return share_spreads(site, self._tieable, [self._arms])
 
     async def _has_a_stranger(self, party: Party) -> bool:
         if not self._tieable or party.policy.max_dominance == 1:
             return False
-        return bool((await held_by_one(party, await party.sum(self.spreads))).any())
+        return await any_held_by_one(party, await party.sum(self.spreads))
 
     async def shares(self, party: Party) -> dict[str, Shared]:
         pooled, floors = await party.sum(self.add_up), self._floors(party.policy)

@@ -270,11 +270,13 @@ class History(Part):
         relinked = self._linked is not None and self._linked.changed_since(site, earlier.job)
         return {"changed": flags(site.name in site.chosen_sites and (earlier.data != self._data or relinked))}
 
-    def precedents(self, site: Site, argument: str) -> tuple[ReleaseRecord, list[ReleaseRecord]]:
-        """After `record`: the job's record, or the one that it repeats, and the earlier ones with this argument set."""
+    def precedents(self, site: Site, argument: str) -> tuple[ReleaseRecord, list[tuple[ReleaseRecord, Any]]]:
+        """After `record`: the job's record, or the one that it repeats, and earlier ones with this argument's value."""
         own = Catalogue.of(site.ledger).latest[self._request]
         earlier = itertools.takewhile(lambda each: each.job != own.job, site.ledger.records())
-        return own, [each for each in earlier if each.source and wire.unpack(each.source)[2].get(argument)]
+        return own, [
+            (each, value) for each in earlier if each.source and (value := wire.unpack(each.source)[2].get(argument))
+        ]
 
     def _say(self, site: Site, findings: _Findings, *on_matrices: Any) -> None:
         site.note = _Note(

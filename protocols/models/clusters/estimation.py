@@ -118,7 +118,8 @@ class ClusterModel(Objective):
     async def complete(self, party: Party, point: Point, pooled: Pooled) -> tuple[Floats, float, Floats]:
         """What to add to the score, the deviance and the information of a round that has passed its guards."""
 
-    def claims(self, small: Sequence[Bools], exposed: bool, blurred: bool = False) -> Iterator[Claim]:
+    def claims(self, small: Sequence[Bools], exposed: bool, blurred: Sequence[str] = ()) -> Iterator[Claim]:
+        """If the answer is to be `blurred`, that names the variables of its outcome."""
         model, everyone = self.model, Group(self.model.population)
         for claim in model.claims(small):
             yield claim
@@ -179,7 +180,10 @@ class ClusterModel(Objective):
         pooled = await model.check(party)
         exposed = correlated and await self._cluster_guard.exposed(party)
         await self._history.record(
-            party, small=model.screened.small, exposed=exposed, blurred=self._cluster_guard.blurred
+            party,
+            small=model.screened.small,
+            exposed=exposed,
+            blurred=sorted(model.outcome) * self._cluster_guard.blurred,
         )
         if exposed and self.grouping.by_person and party.approximation.estimates:
             await self._cluster_guard.hide_rare_sizes(party)

@@ -104,6 +104,21 @@ def test_a_term_cannot_copy_the_outcome_for_all_but_a_stranger(study, term):
         MemoryConsortium(study, OPEN).run("glm", formula=f"y ~ {term} + sqrt(serial)", where="serial <= 17")
 
 
+@pytest.mark.parametrize(
+    ("formula", "where"),
+    [("x ~ 1", "{0}"), ("x ~ I({0})", ""), ("x ~ I({0}) + I(2 * x):I(as.numeric(!({0})))", "")],
+)
+def test_a_stranger_in_a_model_or_a_level_is_refused_before_noise_could_share_out_their_residual(study, formula, where):
+    members, inside = MemoryConsortium(study), STRANGER.format(5)
+    with pytest.raises(smpc.Refused, match="spread of x"):
+        members.run("glm", formula=formula.format(inside), where=where.format(inside) or None, robust=True)
+    assert all(label.startswith(("verdict", "masked")) for label, _ in members.openings)
+
+
+def test_a_change_can_be_fitted_on_its_baseline_in_each_group(study):
+    assert not MemoryConsortium(study).run("glm", formula="I(y - x) ~ x * ill").approximate
+
+
 AIMED = "ill * (1 + pmax(serial, 102) - 2 * pmax(serial, 103) + pmax(serial, 104))"
 KINKED = "y * pmax(serial, 150)"
 

@@ -330,7 +330,7 @@ def test_a_change_of_sites(tmp_path):
 
 @pytest.mark.parametrize("elsewhere", [2, 40])
 def test_the_ridge_hides_nobody_whom_a_site_isolates_by_subtraction(tmp_path, monkeypatch, elsewhere):
-    """A large ridge does to two cohorts what large coefficients do to dozens. Site a knows of sixty in the difference."""
+    """A large ridge does to two cohorts what large coefficients do to dozens. Site a knows of the sixty."""
     monkeypatch.setattr(leverage, "RIDGE_BITS", 1)
     groups = (100, "birth", "drug+1"), (60, "birth@a", "drug@a+5", "rash@b"), (elsewhere, "birth@b", "drug@c+5")
     memory = linkage.consortium(tmp_path, people(*groups), HISTORY | {"linkage_rows": 200})

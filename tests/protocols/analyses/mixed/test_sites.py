@@ -111,11 +111,12 @@ def test_noise_grows_with_each_answer_on_four_sites_until_they_must_consent(tmp_
     assert [members.run("mixed", formula=each).blur for each in formulas[:3]] == pytest.approx([0.1, 0.2, 0.3])
     with pytest.raises(smpc.Refused, match=r"A further fit.*share_site_estimates"):
         members.run("mixed", formula=formulas[3])
-    with pytest.raises(smpc.Refused, match="A further fit"):
-        members.run("mixed", formula="count ~ offset(-1000 * level) + (1 | site)")
+    for term in ("offset(-1000 * level)", "level"):
+        with pytest.raises(smpc.Refused, match="A further fit"):
+            members.run("mixed", formula=f"count ~ {term} + (1 | site)")
     members.restart(*members.sites)
     assert members.run("mixed", formula=formulas[0]).blur == 0.1
-    assert members.run("mixed", formula="flat ~ (1 | site)").blur == 0.1
+    assert members.run("mixed", formula="flat ~ age + (1 | site)").blur == 0.1
 
 
 @pytest.mark.long
