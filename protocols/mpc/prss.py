@@ -26,6 +26,7 @@ KEY_BYTES = 32
 SPARE_BYTES = 16
 """So many random bytes more than an element has make it uniform under any modulus."""
 Holders = tuple[int, ...]
+_ZEROS = memoryview(bytes(1 << 24))  # never written, so it takes no memory
 
 
 class Lagrange(Protocol):
@@ -45,7 +46,11 @@ class Mask(NamedTuple):
 def key_stream(key: bytes, number: int = 0) -> RandomBytes:
     """AES in counter mode. Each number gives a stream of its own."""
     cipher = Cipher(algorithms.AES(key), modes.CTR(number.to_bytes(8) + bytes(8))).encryptor()
-    return lambda length: cipher.update(bytes(length))
+
+    def draw(length: int) -> bytes:
+        return cipher.update(_ZEROS[:length] if length <= len(_ZEROS) else bytes(length))
+
+    return draw
 
 
 class PseudorandomMasks:

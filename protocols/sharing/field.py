@@ -188,9 +188,9 @@ class _CompiledField(Field):
 
     @functools.cached_property
     def _kernels(self) -> Kernels:
-        from protocols.sharing.kernels import Kernels
+        from protocols.sharing.kernels import Kernels, NarrowKernels
 
-        return Kernels(self.modulus, self.width)
+        return (NarrowKernels if self.narrow else Kernels)(self.modulus, self.width)
 
     def array(self, integers: Any) -> Array:
         if isinstance(integers, np.ndarray):
@@ -257,7 +257,7 @@ class _CompiledField(Field):
         coefficients = np.frombuffer(draw(length * size), _bytes_type(length // self.degree))
         padded: list[Any] = [part for each in lines for part in (each.ravel(), bytes(self.width * (size - len(each))))]
         stacked = self._read(b"".join(padded)).reshape(1, len(lines), size)
-        sums = self._kernels.inner_products(stacked, coefficients.reshape(1, self.degree, size))
+        sums = self._kernels.inner_products(stacked, coefficients.reshape(1, size, self.degree).swapaxes(1, 2))
         lists: list[list[int]] = as_integers(sums[0]).tolist()
         return lists
 

@@ -3,7 +3,8 @@
 LLVM has integer types of every length, and turns their arithmetic into that of the processor's words. A kernel is
 written here as a Python function of `Unsigned` values, which is run once to emit its instructions. Each value knows the
 most that it can be, and each result gets a type that holds it, so nothing overflows. Only a loop's running total must
-be given its bound. A kernel compiles in hundredths of a second, so nothing is kept on disk.
+be given its bound. A value may also be a vector with one number in each of `LANES`, for the processor's SIMD
+instructions. A kernel compiles in hundredths of a second, so nothing is kept on disk.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from llvmlite import binding, ir
 
 from protocols.errors import Unavailable
 
-WORD_BITS = 64
+WORD_BITS, LANES = 64, 4
 _WORD, _BYTE, _POINTER = ir.IntType(WORD_BITS), ir.IntType(8), ir.PointerType()
 _ffi = cffi.FFI()
 address = _ffi.from_buffer
@@ -48,11 +49,21 @@ class Unsigned:
     most: int
 
     def constant(self, number: int) -> Unsigned:
-        return Unsigned(self.code, _holding(number)(number), number)
+        return Unsigned(self.code, self._alike(_holding(number))(number), number)
+
+    def _alike(self, kind: Any) -> Any:
+        return ir.VectorType(kind, LANES) if isinstance(self.value.type, ir.VectorType) else kind
 
     def as_type(self, kind: Any) -> Any:
-        resize = self.code.zext if kind.width > self.value.type.width else self.code.trunc
-        return resize(self.value, kind)
+        own = getattr(self.value.type, "element", self.value.type)
+        return (self.code.zext if kind.width > own.width else self.code.trunc)(self.value, self._alike(kind))
+
+    def in_lanes(self) -> Unsigned:
+        """The same number in each. It stays as short as it can, so that LLVM sees which products are short."""
+        kind = ir.VectorType(own := ir.IntType(self.most.bit_length() or 1), LANES)
+        first = self.code.insert_element(kind(None), self.as_type(own), _WORD(0))
+        spread = self.code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(0))
+        return Unsigned(self.code, spread, 0).known_below(self.most + 1)
 
     def _apply(self, name: str, other: Unsigned | int, most: Callable[[int, int], int]) -> Unsigned:
         other = self.constant(other) if isinstance(other, int) else other
@@ -103,7 +114,7 @@ class Unsigned:
         first, before, body = total.as_type(kind), code.block, code.append_basic_block()
         code.branch(body)
         code.position_at_end(body)
-        index, running = code.phi(_WORD), code.phi(kind)
+        index, running = code.phi(_WORD), code.phi(first.type)
         last = step(Unsigned(code, index, self.most), Unsigned(code, running, most)).as_type(kind)
         following = code.add(index, _WORD(1))
         for phi, start, again in (index, _WORD(0), following), (running, first, last):
@@ -129,9 +140,10 @@ class Memory:
         offset = self.code.mul(index.value, _WORD(stride) if isinstance(stride, int) else stride.value)
         return Memory(self.code, self.code.gep(self.value, [offset], source_etype=_BYTE))
 
-    def read(self, length: int) -> Unsigned:
-        """So many bytes, as the little-endian processor stores an integer."""
-        value = self.code.load(self.value, align=1, typ=ir.IntType(8 * length))
+    def read(self, length: int, *, lanes: bool = False) -> Unsigned:
+        """So many bytes, as the little-endian processor stores an integer. For `lanes`, one after the other."""
+        kind = ir.IntType(8 * length)
+        value = self.code.load(self.value, align=1, typ=ir.VectorType(kind, LANES) if lanes else kind)
         return Unsigned(self.code, value, 0).known_below(1 << 8 * length)
 
     def write(self, number: Unsigned, length: int) -> None:

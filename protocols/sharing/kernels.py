@@ -14,14 +14,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from protocols.arrays import Array, Floats
-from protocols.sharing.jit import COUNT_LIMIT, WORD_BITS, Addresses, Memory, Unsigned, address, compiled
+from protocols.sharing.jit import COUNT_LIMIT, LANES, WORD_BITS, Addresses, Memory, Unsigned, address, compiled
 
 _WORD = WORD_BITS // 8
-_MOST_TERMS = 1 << 20
+_MOST_TERMS, _MOST_IN_LANES = 1 << 20, 1 << 29
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 
 
@@ -41,11 +42,14 @@ class Kernels:
         if len(addresses) != len(weights) or len(weights) >= _MOST_TERMS:
             raise ValueError("the terms do not fit each other")
         if result.size:
-            schedule, digits, excess, unshift = self._schedule(weights)
-            # The total starts from this, and is then shifted once for each digit.
-            start = ((constant - excess) * unshift % self._modulus).to_bytes(self._width, "little")
-            self._compiled(self._weigh)(address(result), result.size, addresses, len(weights), schedule, digits, start)
+            self._write_sums(result, addresses, weights, constant)
         return result
+
+    def _write_sums(self, result: Array, terms: list[Any], weights: tuple[int, ...], constant: int) -> None:
+        schedule, digits, excess, unshift = self._schedule(weights)
+        # The total starts from this, and is then shifted once for each digit.
+        start = ((constant - excess) * unshift % self._modulus).to_bytes(self._width, "little")
+        self._compiled(self._weigh)(address(result), result.size, terms, len(terms), schedule, digits, start)
 
     def _schedule_of(self, weights: tuple[int, ...]) -> tuple[bytes, int, int, int]:
         """For each digit from the top: how many weights have it, and for each of those its term, sign and digit.
@@ -100,9 +104,12 @@ class Kernels:
         if not count * height * width * inner:
             return np.zeros((count, height, width), self._type)
         result, steps = np.empty((count, height, width), self._type), ((lefts > 1) * height, (rights > 1) * width)
-        arrays = address(result), address(left.ravel()), address(right.ravel())
-        self._compiled(self._multiply)(*arrays, count, height, width, inner, *steps, length)
+        self._write_products(result, left, right, steps)
         return result
+
+    def _write_products(self, result: Array, left: Array, right: Array, steps: tuple[int, int]) -> None:
+        arrays = address(result), address(left.ravel()), address(right.ravel())
+        self._compiled(self._multiply)(*arrays, *result.shape, left.shape[2], *steps, right.itemsize)
 
     def _multiply(
         self,
@@ -196,15 +203,115 @@ class Kernels:
 
     def _shift_and_add(self, total: Unsigned, count: Unsigned, product: Callable[[Unsigned], Unsigned]) -> Unsigned:
         """One step of Horner's rule. The result is below twice the modulus."""
-        most, top = count.most + 2 << 8 * (self._width + self._digit), self._modulus.bit_length()
-        total = count.repeat(lambda at, sum: sum + product(at), total << 8 * self._digit, most)
+        most = count.most + 2 << 8 * (self._width + self._digit)
+        return self._folded(count.repeat(lambda at, sum: sum + product(at), total << 8 * self._digit, most))
+
+    def _fold(self, total: Unsigned) -> Unsigned:
+        top = self._modulus.bit_length()
+        gap = (1 << top) - self._modulus
+        return (total & (1 << top) - 1) + (total >> top if gap == 1 else (total >> top) * gap)
+
+    def _folded(self, total: Unsigned) -> Unsigned:
         while total.most >= 2 * self._modulus:
-            total = (total & (1 << top) - 1) + (total >> top) * ((1 << top) - self._modulus)
+            total = self._fold(total)
         return total
 
     def _write(self, place: Memory, total: Unsigned) -> None:
         """For a total below twice the modulus."""
         place.write(total.if_below(self._modulus, total, total - self._modulus), self._width)
+
+
+class NarrowKernels(Kernels):
+    """For elements of half a word. Each product is folded at once, so that a sum fits a word, and goes in lanes."""
+
+    def _write_sums(self, result: Array, terms: list[Any], weights: tuple[int, ...], constant: int) -> None:
+        if result.size < LANES:
+            return super()._write_sums(result, terms, weights, constant)
+        factors, start = self._factors(weights), int(constant % self._modulus)
+        return self._compiled(self._weigh_lanes)(address(result), result.size, terms, len(terms), factors, start)
+
+    @functools.cached_property
+    def _factors(self) -> Callable[[tuple[int, ...]], bytes]:
+        return functools.lru_cache(maxsize=1024)(
+            lambda weights: b"".join((int(each) % self._modulus).to_bytes(self._width, "little") for each in weights)
+        )
+
+    def _weigh_lanes(
+        self, result: Memory, size: Unsigned, terms: Addresses, count: Unsigned, weights: Memory, start: Unsigned
+    ) -> None:
+        def elements(at: Unsigned) -> None:
+            def product(term: Unsigned) -> Unsigned:
+                return self._lanes(terms[term], at) * self._repeated(weights, term)
+
+            self._write_lanes(result.at(at, self._width), count, product, start.known_below(self._modulus))
+
+        _in_lanes(size, elements)
+
+    def _write_products(self, result: Array, left: Array, right: Array, steps: tuple[int, int]) -> None:
+        (count, _, width), inner = result.shape, left.shape[2]
+        if right.dtype != self._type or inner >= _MOST_IN_LANES:
+            super()._write_products(result, left, right, steps)
+        elif width >= LANES:
+            arrays = address(result), address(left.ravel()), address(right.swapaxes(1, 2).ravel())
+            self._compiled(self._multiply_lanes)(*arrays, *result.shape, inner, steps[0], (len(right) > 1) * inner)
+        elif count >= LANES and left.size == count and right.size in (1, count):
+            others = right if right.size == count else right.repeat(count)
+            self._compiled(self._pair_lanes)(address(result), address(left.ravel()), address(others.ravel()), count)
+        else:
+            super()._write_products(result, left, right, steps)
+
+    def _multiply_lanes(
+        self,
+        result: Memory,
+        left: Memory,
+        right: Memory,
+        count: Unsigned,
+        height: Unsigned,
+        width: Unsigned,
+        inner: Unsigned,
+        left_step: Unsigned,
+        right_step: Unsigned,
+    ) -> None:
+        """Here the lanes lie across the columns of the matrices on the right."""
+
+        def elements(matrix: Unsigned, row: Unsigned, column: Unsigned) -> None:
+            factors, line = left.at(_place(matrix, left_step, row), inner * self._width), width * self._width
+            others = right.at(_place(matrix, right_step, row.constant(0)), line).at(column, self._width)
+
+            def product(at: Unsigned) -> Unsigned:
+                return self._repeated(factors, at) * others.at(at, line).read(self._width, lanes=True)
+
+            place = result.at(_place(_place(matrix, height, row), width, column), self._width)
+            self._write_lanes(place, inner, product, inner.constant(0))
+
+        count.each(lambda matrix: height.each(lambda row: _in_lanes(width, lambda at: elements(matrix, row, at))))
+
+    def _pair_lanes(self, result: Memory, left: Memory, right: Memory, size: Unsigned) -> None:
+        def elements(at: Unsigned) -> None:
+            self._write(result.at(at, self._width), self._folded(self._lanes(left, at) * self._lanes(right, at)))
+
+        _in_lanes(size, elements)
+
+    def _lanes(self, elements: Memory, at: Unsigned) -> Unsigned:
+        return elements.at(at, self._width).read(self._width, lanes=True)
+
+    def _repeated(self, elements: Memory, at: Unsigned) -> Unsigned:
+        return elements.at(at, self._width).read(self._width).in_lanes()
+
+    def _write_lanes(
+        self, place: Memory, count: Unsigned, product: Callable[[Unsigned], Unsigned], start: Unsigned
+    ) -> None:
+        """`start` plus fewer than `_MOST_IN_LANES` products."""
+        total = count.repeat(lambda at, sum: sum + self._fold(product(at)), start.in_lanes(), _MOST_IN_LANES << 34)
+        self._write(place, self._folded(total))
+
+
+def _in_lanes(size: Unsigned, step: Callable[[Unsigned], None]) -> None:
+    """Takes a step from the start of each run of `LANES`. There is at least one, and the last may overlap another."""
+    last = size - LANES
+    (size + (LANES - 1) >> LANES.bit_length() - 1).each(
+        lambda run: step((run * LANES).if_below(last, run * LANES, last))
+    )
 
 
 def _place(row: Unsigned, width: Unsigned, column: Unsigned) -> Unsigned:
