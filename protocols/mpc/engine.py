@@ -22,7 +22,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import itertools
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -192,9 +191,9 @@ class Engine:
         if not self._lock_takes_a_hop(field):
             return [residues] * self.parties
         mask, weight = self.masks.uniform(field, len(residues)), self._weight(field)
-        (opened,) = await self._add_up(field, [[(1, field.array(residues)), *mask.summand]], sealed=False)
+        opened = await self._add_up(field, [[(1, field.array(residues)), *mask.summand]], sealed=False)
         blinds = self.random(field, self.parties, len(residues), len(residues))._shares
-        shares = field.combine([*opened, *_times(-1, mask.shares)])
+        shares = field.combine([(1, opened), *_times(-1, mask.shares)])
         combined = field.integers(field.matmul(blinds, shares))
         return [[weight * each for each in row] for row in combined.tolist()]
 
@@ -206,28 +205,26 @@ class Engine:
         weights = self.lagrange(field.modulus, tuple(range(1, self._multipliers + 1)), 0)
         return weights[self.position] if self.position < self._multipliers else 0
 
-    async def _add_up(self, field: Field, parts: Sequence[WeightedTerms], *, sealed: bool) -> list[WeightedTerms]:
+    async def _add_up(self, field: Field, parts: Sequence[WeightedTerms], *, sealed: bool) -> Array:
         """Opens flat sums of the first 2t + 1 parties' summands, and nothing else of them. One hop for each 16 MB.
 
-        Takes this party's summands, and gives each sum as terms.
+        Takes this party's summands, and gives the sums one after the other. Only they enter the transcript.
         """
         count, sizes, whole = self._multipliers, [len(terms[0][1]) for terms in parts], b""
         if self.position < count:
             hidden = ([*terms, *self.masks.zero(field, len(terms[0][1]), count)] for terms in parts)
             whole = b"".join([field.to_bytes(field.combine(terms)) for terms in hidden])
-        pieces = []
+        sums = []
         for span in _spans(field, sum(sizes)):
-            payload = whole[span.start * field.width : span.stop * field.width]
-            lengths = [(span.stop - span.start) * field.width] * count
+            payload, size = whole[span.start * field.width : span.stop * field.width], span.stop - span.start
+            lengths = [size * field.width] * count
             if sealed:
                 payloads, _ = await self._disclose(payload, lengths + [0] * (self.parties - count))
             else:
                 payloads = await self._publish(payload, lengths)
-            pieces.append(payloads[:count])
-            self.confirm(*pieces[-1])
-        summands = [field.terms_from_bytes(b"".join(each), (sum(sizes),)) for each in zip(*pieces, strict=True)]
-        ends = itertools.accumulate(sizes)
-        return [[(1, each[end - size : end]) for each in summands] for size, end in zip(sizes, ends, strict=True)]
+            sums.append(field.combine([(1, field.terms_from_bytes(each, (size,))) for each in payloads[:count]]))
+            self.confirm(field.to_bytes(sums[-1]))
+        return field.concatenate(sums)
 
     async def _open(self, field: Field, shares: Array) -> Array:
         """Elements, from flat shares of degree t. One hop for each 16 MB."""
@@ -315,10 +312,10 @@ class Engine:
         else:
             parts, hidden = [], field.concatenate([flat, hidden])
         mask = self.masks.uniform(field, len(hidden))
-        *opened, rest = await self._add_up(field, [*parts, [(weight, hidden), *mask.summand]], sealed=bool(bounded))
-        tags = field.combine([*rest, *_times(-1, mask.shares)])
+        opened = await self._add_up(field, [*parts, [(weight, hidden), *mask.summand]], sealed=bool(bounded))
+        tags = field.combine([(1, opened[-len(hidden) :]), *_times(-1, mask.shares)])
         if bounded:
-            result = field.combine(opened[0])
+            result = opened[: len(flat)]
         else:
             result, tags = tags[: len(flat)].copy(), tags[len(flat) :]
         residue = check.residue([(1, result), *_times(-1, bounded.shares if bounded else ())], tags, ledger.transcript)

@@ -213,7 +213,8 @@ class _Problem:
         )
 
     def leverages(self, solved: Shared) -> Product:
-        return (solved * self._rows[:, : solved.shape[1]].repeated(np.concatenate(self._tested))).sum(1)
+        rows = self._rows[:, : solved.shape[1], None].repeated(np.concatenate(self._tested))
+        return (solved[:, None] @ rows).reshape(len(solved))
 
     def margins(self, now: _Measures, before: _Measures | None, keys: int) -> _Margins:
         """The more `keys` a mask has, the coarser is the rounding."""
