@@ -60,7 +60,7 @@ class Unsigned:
 
     def in_lanes(self) -> Unsigned:
         """The same number in each. It stays as short as it can, so that LLVM sees which products are short."""
-        kind = ir.VectorType(own := ir.IntType(self.most.bit_length() or 1), LANES)
+        kind = ir.VectorType(own := ir.IntType(32) if self.most < 1 << 32 else self.value.type, LANES)
         first = self.code.insert_element(kind(None), self.as_type(own), _WORD(0))
         spread = self.code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(0))
         return Unsigned(self.code, spread, 0).known_below(self.most + 1)

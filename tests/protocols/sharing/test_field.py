@@ -27,7 +27,7 @@ def assert_same(field, elements, expected):
 
 
 @each_field
-@pytest.mark.parametrize("size", [0, 3, 700])
+@pytest.mark.parametrize("size", [0, 3, 4, 703])
 def test_weighted_sums_and_products(field, size):
     (a, x), (b, y), p = sample(field, 1, size), sample(field, 2, size), field.modulus
     for one, other, constant in [(1, 1, 0), (1, -1, 0), (-1, -1, -1), (-65535, 3, p), (p // 3, p // 2, 7), (0, 0, 0)]:
@@ -47,6 +47,10 @@ def test_weighted_sums_and_products(field, size):
         ((1, 2100), (2100, 3)),
         ((2, 3, 99), (99,)),
         ((2, 3, 9), (2, 9, 4)),
+        ((3, 9), (2, 9, 5)),
+        ((7, 1, 1), (7, 1, 1)),
+        ((1, 1), (7, 1, 1)),
+        ((7, 1, 3), (7, 3, 1)),
         ((5, 9, 9), (2, 5, 9, 9)),
         ((150, 2), (2, 40)),
         ((30, 12, 12), (30, 12, 12)),
@@ -82,11 +86,14 @@ def test_random_sums_use_the_same_long_coefficients_for_each_line(field, size):
 
 
 @each_field
-def test_terms_may_be_any_bytes(field):
+@pytest.mark.parametrize("size", [2, 7])
+def test_terms_may_be_any_bytes(field, size):
     top, p = 2 ** (8 * field.width) - 1, field.modulus
-    x = field.terms_from_bytes(b"\xff" * field.width * 2, (2,))
+    x = field.terms_from_bytes(b"\xff" * field.width * size, (size,))
     for weight in (1, -1, p // 2, -(p // 2), 2**64 - 1, -(2**64)):
-        assert_same(field, field.combine([(weight, x)] * 300, -1), np.full(2, 300 * weight * top - 1, object))
+        assert_same(field, field.combine([(weight, x)] * 300, -1), np.full(size, 300 * weight * top - 1, object))
+    assert_same(field, field.multiply(x, x), np.full(size, top * top, object))
+    assert_same(field, field.matmul(x, np.tile(x, (size, 1))), np.full(size, size * top * top, object))
 
 
 def test_arrays_that_do_not_fit_never_reach_machine_code():
@@ -169,6 +176,25 @@ def test_sums_along_an_axis(field):
         assert_same(field, shared.sums_from(starts, axis)._shares, np.add.reduceat(integers.T, starts, axis))
     assert_same(field, shared[:0].sum(0)._shares, np.zeros(40, object))
     assert_same(field, shared[0].sum(0)._shares, integers[:, 0].sum())
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        np.array([[1, -1], [0, 0]]),
+        np.array(1),
+        np.array([True, False, True]),
+        np.s_[:, np.array([[3], [0]])],
+        np.s_[:, :, np.zeros(0, int)],
+        np.s_[1:, np.array([2])],
+        np.s_[..., np.array([4, 0])],
+        np.s_[np.array([0, 2]), np.array([1, 3])],
+        (),
+    ],
+)
+def test_shares_are_indexed_as_arrays_are(index):
+    integers, elements = sample(FIELDS[2], 1, 3, 4, 5)
+    assert_same(FIELDS[2], Shared(FIELDS[2], elements)[index]._shares, integers[index])
 
 
 @each_field
