@@ -7,7 +7,8 @@ small one by the iteration of Newton and Schulz.
 
 An inverse may be bordered hundreds of times, and a complement of counts up to 2³⁰ must still resolve the ridge. So
 every step is made to err as if the matrix had been slightly different. That is why the iteration keeps both triangles
-of the inverse, and why a symmetric result is the mean of its two triangles and never just one of them.
+of the inverse, and why a symmetric result is the mean of its two triangles. Only a *rough* inverse, which is never
+bordered, makes do with one.
 
 Matrices come in *stacks*, with a row for each matrix. A row holds the lower triangle line by line, so that a leading
 corner is the start of it. All the stacks of one call share every message.
@@ -34,9 +35,11 @@ _MATRIX_BITS, _WEIGHT_BITS, _INVERSE_BITS, _ITERATE_BITS = 32, 80, 100, 70
 """Fraction bits."""
 LARGEST_INVERSE, _LARGEST_WEIGHT = RIDGE_BITS + 1, (COUNT_BITS + RIDGE_BITS) // 2 + 2
 ROUGH_BITS, _SPARE_BITS = 20, 8
-_LARGEST_BLOCK = 16
+_ROUGH_INVERSE_BITS = 84
+"""Fraction bits of a rough inverse's border. So few leave room in the field to scale the whole inverse."""
+_LARGEST_BLOCK, _BAND = 16, 24
 # What a hop costs, and what a further stack costs in each hop, in entries of the matrices that are being iterated.
-_ENTRIES_OF_A_HOP, _ENTRIES_OF_A_STACK = 500, 100
+_ENTRIES_OF_A_HOP, _ENTRIES_OF_A_STACK = 1000, 100
 
 
 def entries(size: int) -> int:
@@ -55,6 +58,7 @@ def places(size: int) -> Integers:
     return np.asarray(later * (later + 1) // 2 + np.minimum.outer(steps, steps))
 
 
+@functools.lru_cache(maxsize=256)
 def _triangle(size: int) -> tuple[Integers, ...]:
     return np.nonzero(np.tri(size, dtype=np.bool_))
 
@@ -64,8 +68,20 @@ def _identity(size: int, bits: int) -> Shared:
 
 
 def _symmetric(matrices: Product) -> Product:
-    rows, columns = _triangle(matrices.shape[-1])
-    return (matrices[:, rows, columns] + matrices[:, columns, rows]).halved(1)
+    count, size, _ = matrices.shape
+    (rows, columns), lines = _triangle(size), matrices.reshape(count, size * size)
+    return (lines[:, rows * size + columns] + lines[:, columns * size + rows]).halved(1)
+
+
+def _lower_triangles(left: Shared, right: Shared) -> Product:
+    """Of `left` times the transpose of `right`, as a stack. Bands of rows leave out most of the other triangle."""
+    count, size, _ = left.shape
+    bands, columns = [], _transposed(right)
+    for start in range(0, size, _BAND):
+        stop = min(start + _BAND, size)
+        band = left.repeated(np.s_[:, start:stop]) @ columns.repeated(np.s_[..., :stop])
+        bands.append(band.reshape(count, -1)[:, np.flatnonzero(np.tri(stop - start, stop, start))])
+    return concatenate(bands, axis=1)
 
 
 def with_ridge(counts: Shared) -> Shared:
@@ -118,10 +134,11 @@ async def bordered(
             complements[at] -= explained
     lasts = await _by_halves(engine, complements, rough)
     found = [each.as_product() for each in lasts]
-    sides = await _rounded_inverses(engine, [weights[at] @ _whole(lasts[at]) for at in known])
+    products = [weights[at] @ _whole(lasts[at]) for at in known]
+    sides = await _rounded_inverses(engine, products, _ROUGH_INVERSE_BITS if rough else _INVERSE_BITS)
     for (at, corner), side in zip(known.items(), sides, strict=True):
-        added = _symmetric(side @ _transposed(weights[at]))
-        lines = concatenate([-_transposed(side), _whole(lasts[at])], axis=2)
+        added = _lower_triangles(side, weights[at]) if rough else _symmetric(side @ _transposed(weights[at]))
+        lines = concatenate([-_transposed(side).with_fraction_bits(_INVERSE_BITS), _whole(lasts[at])], axis=2)
         border = lines[:, np.tri(lines.shape[1], lines.shape[2], size_of(corner), np.bool_)]
         rest = concatenate([corner, border], axis=1).with_fraction_bits(added.fraction_bits)
         found[at] = added.spread(rest.shape, np.s_[:, : corner.shape[1]]) + rest
@@ -136,8 +153,8 @@ def _transposed(matrices: Shared) -> Shared:
     return matrices.rearranged(lambda grid: grid.swapaxes(1, 2))
 
 
-async def _rounded_inverses(engine: Engine, products: Sequence[Product]) -> list[Shared]:
-    return await rounded(engine, products, _INVERSE_BITS, LARGEST_INVERSE) if products else []
+async def _rounded_inverses(engine: Engine, products: Sequence[Product], bits: int = _INVERSE_BITS) -> list[Shared]:
+    return await rounded(engine, products, bits, LARGEST_INVERSE) if products else []
 
 
 async def _by_halves(engine: Engine, matrices: Sequence[Shared], rough: bool) -> list[Shared]:

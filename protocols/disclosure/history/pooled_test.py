@@ -148,7 +148,7 @@ class PooledTest(Part):
 
         if not (chosen := np.flatnonzero(passed).tolist()):
             return {}
-        exact = [problems[at].products[0, places(outlines[at].size)] for at in chosen]
+        exact = [problems[at].products[0].repeated(places(outlines[at].size)) for at in chosen]
         dependent = await dependent_columns(engine, exact)
         surplus = stack([broken[at].nullity[len(own)].sum(0) for at, own in zip(chosen, dependent, strict=True)])
         (confirmed,) = await party.verdicts(_LABEL, surplus)
@@ -272,9 +272,10 @@ async def _broken(engine: Engine, problems: Sequence[_Problem], corners: dict[Ha
 
 
 async def _measured(engine: Engine, problems: Sequence[_Problem], inverses: Sequence[Product]) -> list[_Measures]:
-    traces = [each[:, places(size_of(each)).diagonal()].sum(1).halved(RIDGE_BITS) for each in inverses]
-    nullities = await rounded(engine, traces, _NULLITY_BITS, limits.SECRET_HISTORY_SETS.bit_length(), narrow=True)
-    narrow = await rounded(engine, inverses, _LEVERAGE_BITS, bordering.LARGEST_INVERSE, narrow=True)
+    coarser = _LEVERAGE_BITS - _NULLITY_BITS
+    traces = [each[:, places(size_of(each)).diagonal()].sum(1).halved(RIDGE_BITS + coarser) for each in inverses]
+    both = await rounded(engine, [*inverses, *traces], _LEVERAGE_BITS, bordering.LARGEST_INVERSE, narrow=True)
+    narrow, nullities = both[: len(inverses)], [each.halved(-coarser) for each in both[len(inverses) :]]
     products = [each.solved(inverse) for each, inverse in zip(problems, narrow, strict=True)]
     solved = unflatten(await engine.reduce(flatten(products)), products)
     products = [each.leverages(own) for each, own in zip(problems, solved, strict=True)]

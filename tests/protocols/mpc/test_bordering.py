@@ -36,16 +36,25 @@ def exact_inverse(counts):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "largest", "parties"),
-    [([1], 10, 3), ([26], 2000, 3), ([2, 3, 4, 5, 6, 7, 8, 9, 14], 2**30, 3), ([19, 21], 2**30, 3), ([4, 9], 2**30, 5)],
+    ("sizes", "largest", "parties", "rough"),
+    [
+        ([1], 10, 3, False),
+        ([26], 2000, 3, False),
+        ([2, 3, 4, 5, 6, 7, 8, 9, 14], 2**30, 3, False),
+        ([19, 21], 2**30, 3, False),
+        ([4, 9], 2**30, 5, False),
+        ([26, 29], 2**30, 3, True),
+        ([5, 25], 2**30, 3, True),
+    ],
 )
-def test_an_inverse_resolves_one_person_and_the_ridge_however_it_was_built(sizes, largest, parties):
+def test_an_inverse_resolves_one_person_and_the_ridge_however_it_was_built(sizes, largest, parties, rough):
     kinds, counts = sets(sizes[-1], largest)
 
     async def invert(engine, products):
         matrix, corner = bordering.with_ridge(products), None
         for size in sizes:
-            (corner,) = await bordering.inverses(engine, [matrix[:, : entries(size)]], [corner])
+            last = size == sizes[-1]
+            (corner,) = await bordering.inverses(engine, [matrix[:, : entries(size)]], [corner], rough=rough and last)
         return FIELD.signed(await engine.reveal("test", corner))[0] * mpq(1, 2**corner.fraction_bits)
 
     triangle = counts[np.tril_indices(len(counts))][None]

@@ -34,6 +34,11 @@ async def products(engine, narrow, wide):
     return [await opened(engine, each) for each in squares]
 
 
+async def one_product_used_again(engine, narrow, wide):
+    squares = narrow * narrow
+    return await opened(engine, await engine.reduce(squares + squares[::-1]) - await engine.reduce(squares))
+
+
 async def truncations(engine, narrow, wide):
     scaled = await engine.truncate(wide * (1 << 40), 20, 50)
     return [round(each / 2**20) for each in await opened(engine, await engine.truncate(scaled * scaled, 20, 50))]
@@ -78,6 +83,7 @@ async def nested(engine, narrow, wide):
 EXPECTED = {
     nested: [54, 0, 0, 18],
     products: [[9, 0, 25, 1], [35]],
+    one_product_used_again: [1, 25, 0, 9],
     truncations: [9, 0, 25, 1],
     zero_tests: [[False, True, False, False]] * 2,
     membership: [True, False, False, True],
