@@ -29,7 +29,7 @@ from protocols.analyses.cohort.overlaps import VIEWS, Cells, Counting
 from protocols.arrays import Floats
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
-from protocols.disclosure.history.pooled_test import ADDED, dependent_columns
+from protocols.disclosure.history.pooled_test import ADDED, have_nullities
 from protocols.job.party import Party
 from protocols.mpc.boolean import bits
 from protocols.mpc.bordering import RIDGE_BITS
@@ -110,21 +110,7 @@ async def passes(party: Party, linked: Linked, matrix: LinkedMatrix, consenting:
     (passed,) = await party.verdicts(LABEL, (failures + await count_within(engine, unless)).reshape(1))
     if not passed.all():
         return False
-    return await _have_nullities(engine, products[:views], await to_wide(engine, seeming, products.field))
-
-
-async def _have_nullities(engine: Engine, matrices: Shared, marks: Shared) -> bool:
-    """Whether each matrix has as many dependent columns as its row of `marks` has ones. It never has more.
-
-    Its rank and that number then add up to its size. So a random matrix of their sum's rank, one larger, is singular.
-    That shows neither number, which would tell what a site can work out alone.
-    """
-    views, size, _ = matrices.shape
-    left, right, mixing = (engine.random(matrices.field, views, size, size + 1) for _ in range(3))
-    marked = await engine.reduce(left * marks[..., None])
-    own = (matrices @ mixing).spread((views, size + 1, size + 1), np.s_[:, :size])
-    probes = await engine.reduce(own + marked.rearranged(lambda at: at.swapaxes(1, 2)) @ right)
-    return all(await dependent_columns(engine, list(probes)))
+    return await have_nullities(engine, products[:views], seeming)
 
 
 class _Inversion:

@@ -11,7 +11,8 @@ that site's people alone. The ridge would also hide a person whom only enormous 
 has passed, the parties find its dependencies exactly, by opening a random multiple of G, and confirm that there are as
 many, among all sites and without each.
 
-They open one verdict for each matrix, and for one that passes, which of its sets add up to others.
+They open one verdict for each matrix, and for one that passes, which of its sets add up to others. Without a site that
+consents to comparison, they only learn whether the count is confirmed.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ from protocols.job.site import Site
 from protocols.mpc import bordering
 from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, ROUGH_BITS, entries, places, rounded, size_of
 from protocols.mpc.comparison import Signs
+from protocols.mpc.conversion import to_wide
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
 from protocols.sharing.encoding import Contribution, Encoding, flags, small_counts
@@ -152,6 +154,8 @@ class PooledTest(Part):
         dependent = await dependent_columns(engine, exact)
         surplus = stack([broken[at].nullity[len(own)].sum(0) for at, own in zip(chosen, dependent, strict=True)])
         (confirmed,) = await party.verdicts(_LABEL, surplus)
+        for place, at in enumerate(chosen):
+            confirmed[place] = confirmed[place] and await problems[at].confirm_incomplete(engine, broken[at].marks)
         return {outlines[at].key: own for at, own, ok in zip(chosen, dependent, confirmed, strict=True) if ok}
 
 
@@ -166,6 +170,8 @@ class _Margins(NamedTuple):
     """For each view that must be complete: whether it lacks a combination that holds somebody."""
     nullity: Shared
     """For each number from zero up, and each complete view: whether more combinations seem to hold nobody."""
+    marks: Shared
+    """The same, by incomplete view and number. Such a view has dependencies of its own, which stay secret."""
 
     def failures(self) -> Product:
         """From the signs."""
@@ -189,6 +195,7 @@ class _Problem:
         """`products` and `rows` are by site. A row ends with its length, and with its part of the limit."""
         self.outline, self._views, self.fingerprints = outline, views, fingerprints
         self.products = stack([products[list(view.sites)].sum(0) for view in views])
+        self._incomplete = np.flatnonzero([not view.complete for view in views])
         self.ridged = bordering.with_ridge(self.products)
         most, fewer = _padding(outline.size, len(rows))
         self._rows = rows.reshape(len(rows) * most, -1)
@@ -236,12 +243,19 @@ class _Problem:
         # The ridge lowers a view's leverages by no more than this exceeds the true number, and the limits allow for it.
         seeming = concatenate([now.nullities[:1], deficits + now.nullities[0]])
         slack = int((SLACK - (self.outline.size + 2) * 2.0**-ROUGH_BITS) * 2**_NULLITY_BITS)
+        allowances = slack + (np.arange(self.outline.size + 1) << _NULLITY_BITS)
         return _Margins(
             allowed(bounds) - now.leverages,
             added,
             slack - deficits,
-            slack + (np.arange(self.outline.size + 1)[:, None] << _NULLITY_BITS) - seeming,
+            allowances[:, None] - seeming,
+            allowances[:-1] - now.nullities[self._incomplete, None],
         )
+
+    async def confirm_incomplete(self, engine: Engine, marks: Shared) -> bool:
+        """Whether the ridge has hidden nobody in the views without a site that consents."""
+        matrices = self.products[self._incomplete]
+        return not len(matrices) or await have_nullities(engine, matrices[:, places(self.outline.size)], marks)
 
 
 def _problems(party: Party, pooled: Pooled, outlines: Sequence[MatrixOutline], views: Sequence[View]) -> list[_Problem]:
@@ -281,6 +295,20 @@ async def _measured(engine: Engine, problems: Sequence[_Problem], inverses: Sequ
     products = [each.leverages(own) for each, own in zip(problems, solved, strict=True)]
     leverages = unflatten(await engine.reduce(flatten(products)), products)
     return list(map(_Measures, leverages, nullities))
+
+
+async def have_nullities(engine: Engine, matrices: Shared, marks: Shared) -> bool:
+    """Whether each matrix has as many dependent columns as its row of narrow `marks` has ones. It never has more.
+
+    Its rank and that number then add up to its size. So a random matrix of their sum's rank, one larger, is singular.
+    That shows neither number, which would tell what a site can work out alone.
+    """
+    views, size, _ = matrices.shape
+    left, right, mixing = (engine.random(matrices.field, views, size, size + 1) for _ in range(3))
+    marked = await engine.reduce(left * (await to_wide(engine, marks, matrices.field))[..., None])
+    own = (matrices @ mixing).spread((views, size + 1, size + 1), np.s_[:, :size])
+    probes = await engine.reduce(own + marked.rearranged(lambda at: at.swapaxes(1, 2)) @ right)
+    return all(await dependent_columns(engine, list(probes)))
 
 
 async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[list[int]]:

@@ -114,8 +114,9 @@ class TestEqualMatrices:
         noisy(mean(members, "x + y", by=BANDS))
 
 
+@pytest.mark.parametrize("consents", [False, True])
 @pytest.mark.parametrize("elsewhere", [2, 5])
-def test_large_coefficients_do_not_hide_a_pair_outside_a_site(tmp_path, elsewhere):
+def test_large_coefficients_do_not_hide_a_pair_outside_a_site(tmp_path, elsewhere, consents):
     """The sets cancel in every large cell, under weights of 1, -1, -1, 2, -2, -2 and so on to 16 and -16.
 
     That leaves a few people who are in the first set only, and whose leverage the ridge lowers by 5% if they are two.
@@ -127,7 +128,7 @@ def test_large_coefficients_do_not_hide_a_pair_outside_a_site(tmp_path, elsewher
     frame["site"] = [f"site-{each}" for each in [1, 2, 3] * 390 + [1] * 4 + [2, 3, 2, 3, 3][:elsewhere]]
     *earlier, last = names = list(frame.columns[13::-1])
     study = cohort.deal(tmp_path, frame, dict.fromkeys(names, cohort.FLAG) | {"x": cohort.number()})
-    members = MemoryConsortium(study)
+    members = MemoryConsortium(study, site_policies={"site-1": {"allow_site_comparison": consents}})
     for name in earlier:
         exact(mean(members, where=f"{name} == 1"))
     assert (PlainHistory(frame.site).margin(frame[names]) > 0) == (elsewhere > 2)
