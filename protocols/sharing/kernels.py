@@ -254,7 +254,7 @@ class NarrowKernels(Kernels):
         elif width >= LANES:
             arrays = address(result), address(left.ravel()), address(right.swapaxes(1, 2).ravel())
             self._compiled(self._multiply_lanes)(*arrays, *result.shape, inner, steps[0], (len(right) > 1) * inner)
-        elif count >= LANES and left.size == count and right.size in (1, count):
+        elif count >= LANES and left.shape == result.shape == (count, 1, 1):
             others = right if right.size == count else right.repeat(count)
             self._compiled(self._pair_lanes)(address(result), address(left.ravel()), address(others.ravel()), count)
         else:

@@ -1,5 +1,6 @@
 """Arithmetic in machine code against Python's integers, above all where carries run far."""
 
+import itertools
 import random
 import subprocess
 import sys
@@ -64,6 +65,13 @@ def test_weighted_sums_and_products(field, size):
 def test_matrix_products(field, left, right):
     (a, x), (b, y) = sample(field, 3, *left), sample(field, 4, *right)
     assert_same(field, field.matmul(x, y), a @ b)
+
+
+def test_every_shape_around_the_lanes_reaches_a_kernel_that_fits_it():
+    for count, height, inner, width in itertools.product([1, 3, 4, 5], repeat=4):
+        for lefts, rights in ((count,), (count,)), ((), (count,)), ((count,), ()):
+            (a, x), (b, y) = sample(NARROW, 3, *lefts, height, inner), sample(NARROW, 4, *rights, inner, width)
+            assert_same(NARROW, NARROW.matmul(x, y), a @ b)
 
 
 @each_field
