@@ -11,8 +11,8 @@ that site's people alone. The ridge would also hide a person whom only enormous 
 has passed, the parties find its dependencies exactly, by opening a random multiple of G, and confirm that there are as
 many, among all sites and without each.
 
-They open one verdict for each matrix, and for one that passes, which of its sets add up to others. Without a site that
-consents to comparison, they only learn whether the count is confirmed.
+They open one verdict for each matrix. For one that passes, they open how its sets add up to others, and whether the
+count is confirmed: once for the views that must be complete, and once for those without a site that consents.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protocols import limits
-from protocols.arrays import Floats
+from protocols.arrays import Array, Floats
 from protocols.disclosure.groups import capped
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
@@ -42,9 +42,10 @@ from protocols.mpc import bordering
 from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, ROUGH_BITS, entries, places, rounded, size_of
 from protocols.mpc.comparison import Signs
 from protocols.mpc.conversion import to_wide
-from protocols.mpc.engine import Engine
+from protocols.mpc.engine import Engine, out_of_range
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
 from protocols.sharing.encoding import Contribution, Encoding, flags, small_counts
+from protocols.sharing.field import Field
 
 _LABEL = "verdict: history"
 _PRODUCTS = Encoding(COUNT_BITS, spare_bits=bordering.FIELD.bits - Encoding(COUNT_BITS).pooled_bits)
@@ -298,17 +299,39 @@ async def _measured(engine: Engine, problems: Sequence[_Problem], inverses: Sequ
 
 
 async def have_nullities(engine: Engine, matrices: Shared, marks: Shared) -> bool:
-    """Whether each matrix has as many dependent columns as its row of narrow `marks` has ones. It never has more.
+    """Whether every matrix has as many dependent columns as its row of narrow `marks` has ones. It never has more.
 
-    Its rank and that number then add up to its size. So a random matrix of their sum's rank, one larger, is singular.
-    That shows neither number, which would tell what a site can work out alone.
+    Its columns, with a random one for each mark, then fall just short of spanning a space with one more dimension. A
+    spare random column makes up for that, so random combinations of them all are uniform either way, and are opened.
+    Where those cancel, the spare column's weights cancel too only if the others fell short. So one bit shows, and
+    neither which matrix failed nor any rank, which would tell what a site can work out alone.
     """
-    views, size, _ = matrices.shape
-    left, right, mixing = (engine.random(matrices.field, views, size, size + 1) for _ in range(3))
-    marked = await engine.reduce(left * (await to_wide(engine, marks, matrices.field))[..., None])
-    own = (matrices @ mixing).spread((views, size + 1, size + 1), np.s_[:, :size])
-    probes = await engine.reduce(own + marked.rearranged(lambda at: at.swapaxes(1, 2)) @ right)
-    return all(await dependent_columns(engine, list(probes)))
+    field, (views, size, _) = matrices.field, matrices.shape
+    columns = engine.random(field, views, size + 1, size + 1)
+    mixing, weights = (engine.random(field, views, rows, size + 2) for rows in (size, size + 1))
+    marked = await engine.reduce(columns[..., :size] * (await to_wide(engine, marks, field))[:, None])
+    own = (matrices @ mixing).spread((views, size + 1, size + 2), np.s_[:, :size])
+    probes = await engine.reduce(own + concatenate([marked, columns[..., size:]], axis=2) @ weights)
+    cancelling = [_cancelling(field, field.array(each)) for each in await engine.reveal("masked", probes)]
+    # Each matrix that fails adds a uniform number.
+    spare = weights[:, size].reshape(1, -1) @ field.concatenate(cancelling)
+    return not (await engine.reveal(_LABEL, spare)).any()
+
+
+def _cancelling(field: Field, rows: Array) -> Array:
+    """Weights under which the columns add up to zero, for a uniform matrix with one more column than rows."""
+    for _ in range(len(rows)):
+        if not (pivot := field.integers(rows[:1, 0]).item()):
+            raise out_of_range()  # which takes a site whose products are those of no people
+        multiples, rest = _eliminated(field, rows, pivot)
+        rows = field.concatenate([rest, field.combine([(-1, multiples)])])
+    return field.concatenate([rows[:, 0], field.array([-1])])
+
+
+def _eliminated(field: Field, rows: Array, pivot: int) -> tuple[Array, Array]:
+    """A step of Gauss's method: the first row over minus its `pivot`, and the others. Both lose the first column."""
+    multiples = field.combine([(-pow(pivot, -1, field.modulus), rows[:1, 1:])])
+    return multiples, field.combine([(1, rows[1:, 1:]), (1, field.matmul(rows[1:, :1], multiples))])
 
 
 async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[list[int]]:
@@ -324,7 +347,6 @@ async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[
                 rows = rows[:, 1:]
                 dependent.append(column)
             elif rows.shape[1] > 1:
-                multiples = field.combine([(-pow(pivot, -1, field.modulus), rows[:1, 1:])])
-                rows = field.combine([(1, rows[1:, 1:]), (1, field.matmul(rows[1:, :1], multiples))])
+                _, rows = _eliminated(field, rows, pivot)
         found.append(dependent)
     return found

@@ -214,12 +214,11 @@ def test_four_cohorts_do_not_isolate_the_person_on_day_three(by_day):
         return [values.size for label, values in memory.openings if label == "verdict: history"]
 
     assert [exact(memory, **window(*days)).n for days in ((0, 2), (4, 6))] == [12, 12]
-    with_one_before = verdicts()
+    *with_one_before, confirmation = verdicts()
     assert exact(memory, **window(8, 9)).n == 12
     assert is_noisy(memory, **window(0, 9))
     # The parties learn that it fails, and not for which sets.
-    assert verdicts() == with_one_before
-    assert "dependent sets" not in dict(memory.openings)
+    assert (verdicts(), confirmation) == (with_one_before, 1)
 
 
 @pytest.mark.long

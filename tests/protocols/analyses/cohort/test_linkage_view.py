@@ -175,7 +175,7 @@ def test_only_pseudonyms_clusters_masked_values_and_verdicts_are_opened(tmp_path
     consortium.run("cohort")
     consortium.run("cohort", **TABLE)
     opened = {label.split(":")[0] for label, _ in consortium.openings}
-    assert opened == {"pseudonyms", "clusters", "masked", "verdict", "dependent sets"}
+    assert opened == {"pseudonyms", "clusters", "masked", "verdict"}
 
 
 def test_padding_and_missing_components_look_like_people_who_match_nobody(tmp_path):

@@ -6,8 +6,11 @@ import pytest
 
 import smpc
 from protocols.disclosure.history.claims import MatrixKey
+from protocols.disclosure.history.pooled_test import dependent_columns, have_nullities
 from protocols.mpc import bordering
+from protocols.sharing.field import NARROW
 from tests.support import cohort
+from tests.support.cheating import Run
 from tests.support.history import VARIABLES, PlainHistory, exact, mean, noisy, people
 from tests.support.memory import MemoryConsortium
 
@@ -172,3 +175,21 @@ def test_a_series_with_restarts_and_corrections_follows_the_plain_rule(tmp_path,
             if passed:
                 model.record(column)
     assert len(outcomes) == 4
+
+
+@pytest.mark.parametrize("parties", [3, 5])
+@pytest.mark.parametrize("surplus", [(0, 0, 0, 0), (1, 0, 0, 0), (0, 2, 0, 0), (1, 1, 1, 0)])
+def test_the_count_of_dependencies_opens_one_bit_and_no_view_or_rank(surplus, parties):
+    ranks = np.array([4, 3, 1, 0])
+    sets = np.random.default_rng(0).integers(0, 9, (4, 4, 4)) * (np.arange(4) < ranks[:, None])[..., None]
+    marks = np.arange(4) < (4 - ranks + surplus)[:, None]
+    arrays = (bordering.FIELD, sets.swapaxes(1, 2) @ sets), (NARROW, marks * 1)
+    run = Run().compute(have_nullities, *arrays, parties=parties)
+    assert run.outcomes == [not any(surplus)] * parties
+    *masked, probes, verdict = run.wires[0].openings
+    assert {each.label for each in (*masked, probes)} == {"masked"} and verdict.values.size == 1
+
+    async def dependent(engine, matrices):
+        return await dependent_columns(engine, list(matrices))
+
+    assert Run().compute(dependent, (bordering.FIELD, probes.values[..., 1:])).outcomes[0] == [[]] * 4
