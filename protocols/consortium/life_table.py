@@ -60,13 +60,14 @@ class Lifelines:
 
     def cumulative_hazard(self, times: Floats) -> Floats:
         """In each year of follow-up the rate changes twice: on the birthday, and on New Year's Day."""
-        times = np.broadcast_to(times, (len(self.ages), times.shape[1]))
         whole = times.astype(np.intp)
-        steps = np.arange(whole.max(initial=0) + 1)
+        people, years, fractions = len(self.ages), whole.max(initial=0) + 1, times - whole
         first, second = np.sort([-self.ages % 1, -self.years % 1], axis=0)[..., None]
-        yearly, within = np.zeros((len(times), len(steps))), np.zeros(times.shape)
-        for start, stop in ((0, first), (first, second), (second, 1)):
-            rates = self.hazard(steps + (start + stop) / 2)
-            yearly += rates * (stop - start)
-            within += np.take_along_axis(rates, whole, 1) * (np.clip(times - whole, start, stop) - start)
-        return np.asarray(np.take_along_axis(yearly.cumsum(1) - yearly, whole, 1) + within)
+        # So it is a line in each of three pieces of a year.
+        starts = (np.arange(years)[:, None] + np.stack([0 * first, first, second], axis=2)).reshape(people, 3 * years)
+        lengths = np.diff(starts, append=years)
+        slopes = self.hazard(starts + lengths / 2)
+        intercepts = (slopes * lengths).cumsum(axis=1) - slopes * (starts + lengths)
+        pieces = np.arange(people)[:, None] * 3 * years + 3 * whole
+        pieces += (fractions >= first).view(np.int8) + (fractions >= second).view(np.int8)
+        return np.asarray(intercepts.take(pieces) + slopes.take(pieces) * times)
