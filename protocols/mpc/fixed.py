@@ -18,7 +18,6 @@ from protocols.arrays import Array, Floats
 from protocols.mpc.engine import Engine, out_of_range
 from protocols.mpc.lanes import lane
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
-from protocols.sharing.encoding import to_fixed
 from protocols.sharing.field import STATISTICAL_BITS
 
 MASK_ROOM = STATISTICAL_BITS + 12
@@ -166,7 +165,7 @@ class FixedPoint:
             parts, start = [], 0
             for at in own:
                 places[at] = band, (span := slice(start, start := start + len(groups[at])))
-                table = to_fixed(_in_steps(coefficients[at], side), self.precision)
+                table = baby.field.from_floats(_in_steps(coefficients[at], side), self.precision)
                 parts.append(table.reshape(-1, side) @ baby[:-1, span])
             inner = concatenate(parts, axis=1).reshape(len(table), side, start).halved(self.precision)
             sums.append((giant[1:] * inner[:, 1:]).sum(1) + inner[:, 0] * (1 << self.precision))

@@ -224,6 +224,6 @@ def efron_series(size: int) -> Floats:
     for doubling in range(math.ceil(math.log2(length))):
         n = np.arange(2**doubling, min(2 ** (doubling + 1), length))
         alive = k ** n[0] > 1e-18
-        sums = 2 * weights[:, alive] @ k[alive, None] ** n
+        sums = 2 * weights[:, alive] * k[alive] ** n[0] @ np.vander(k[alive], len(n), increasing=True)
         series[:, n] = *sums[:2], *(sums[2:5] + n * sums[6:]), sums[5] / n
     return series
