@@ -236,10 +236,11 @@ WORK = {
         | {"times": [12, 60], "concordance": True},
         f"summary(survfit(coxph({FOLLOW_UP} ~ age + sex, d), data.frame(age = 70, sex = 'male')), times = c(12, 60))",
     ),
+    # coxph() does not finish its robust errors for 1M rows in minutes, so R leaves them out.
     "propensity, survival": Work(
         {"analysis": "propensity", "treatment": f"statin ~ {TERMS}", "formula": FOLLOW_UP},
         f"p <- fitted(glm(statin ~ {TERMS}, binomial, d)); w <- 1 / ifelse(d$statin == 1, p, 1 - p); "
-        f"coxph({FOLLOW_UP} ~ statin, d, weights = w, robust = TRUE)",
+        f"coxph({FOLLOW_UP} ~ statin, d, weights = w, robust = FALSE)",
     ),
     # crr() takes time in the square of the rows, so R fits the cause-specific model, which is far quicker.
     "fine_gray, against coxph": Work(

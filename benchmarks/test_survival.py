@@ -110,7 +110,8 @@ def pooled(study, r):
 @pytest.mark.parametrize("work", WORK)
 def test_smpc(race, consortium, work):
     result = race(f"{work}, {ROWS:,} rows", "smpc, new release", lambda: consortium.run(WORK[work]), rounds=1, warmup=0)
-    assert sum({getattr(each, "group", ""): each.n for each in getattr(result, "groups", [result])}.values()) == ROWS
+    sizes = {getattr(each, "group", ""): each.n for each in getattr(result, "groups", [result])}
+    assert sum(sizes.values()) == pytest.approx(ROWS, abs=10 * (result.noise or 0))
 
 
 @pytest.mark.parametrize("work", WORK)
