@@ -91,15 +91,17 @@ class History(Part):
         adds_noise: bool = False,
         only_counts: Collection[Kind] = (),
         linked: LinkedComparison | None = None,
+        further: str = "",
     ) -> None:
         """
         - `claims` lists the job's sums, from public arguments.
         - `adds_noise`: the analysis answers with `site.noise` where it must. Otherwise it is then refused.
         - `only_counts`: the kinds of matrix whose failure leaves the estimates exact.
+        - `further` names a second record of the job, for sets that are known only once its other sums are open.
         """
         super().__init__(plan)
         self._claims, self._adds_noise, self._only_counts, self._linked = claims, adds_noise, only_counts, linked
-        self._untested = False
+        self._untested, self._further = False, further
         self._reconciliation, self._pooled_test = (
             Reconciliation(plan),
             PooledTest(plan, lambda key: self._own.matrix(key)),
@@ -248,10 +250,13 @@ class History(Part):
 
     # At a site
 
+    def _name(self, site: Site) -> str:
+        return f"{site.record}/{self._further}" if self._further else site.record
+
     @site_step
     def compare(self, site: Site, arguments: dict[str, Any]) -> Shares:
-        site.ledger.lock(site.record)
-        if any(record.job == site.record for record in site.ledger.records()):
+        site.ledger.lock(name := self._name(site))
+        if any(record.job == name for record in site.ledger.records()):
             raise InvalidRequest("This job id belongs to an earlier release. Sign the request with a new one.")
         site.ledger.amend([found for each in site.ledger.to_rebuild() if (found := _rebuilt(site, each))])
         self._arguments, self._request, self._data = (
@@ -337,14 +342,16 @@ class History(Part):
         # A matrix that is cleared with the job's sets is cleared without them. The reverse does not hold.
         left_out = proposal.columns.keys() - columns.keys()
         record = ReleaseRecord(
-            site.record,
+            name := self._name(site),
             len(site.ledger.records()),
             site.chosen_sites,
             site.terms.sites,
             self._request,
             draws={name: min(draws, COUNTED_DRAWS) * bool(affected) for name, draws in proposal.draws.items()},
             columns=columns,
-            redundant={(key := MatrixKey(*each)): [own.ids(key)[at] for at in places] for each, places in redundant},
+            redundant={
+                (key := MatrixKey(*each)): [own.ids(key, name)[at] for at in places] for each, places in redundant
+            },
             hidden=proposal.hidden,
             wordings=own.wordings,
             forms={
@@ -381,7 +388,7 @@ class History(Part):
 
     @site_step
     def settle(self, site: Site) -> Shares:
-        site.ledger.settle(site.record)
+        site.ledger.settle(self._name(site))
         return {}
 
 

@@ -97,9 +97,8 @@ class SiteSide:
         columns = self._recorded(key, self._catalogue.columns(key)) + self._new(key)
         return SetMatrix(self._ledger, key.variable, columns, trait=self._is_trait(key.variable))
 
-    def ids(self, key: MatrixKey) -> list[tuple[str, int]]:
-        """Of the matrix's columns."""
-        job = self._site.record
+    def ids(self, key: MatrixKey, job: str) -> list[tuple[str, int]]:
+        """Of the matrix's columns, where `job` names the new record."""
         return [each.id for each in self._catalogue.columns(key)] + [(job, at) for at in self.proposal.columns[key]]
 
     def outline(self, key: MatrixKey) -> MatrixOutline:
