@@ -1,8 +1,9 @@
 """Observed against predicted risk, in about ten bins of the prediction.
 
-An analyst cannot choose an edge. The edges are the deciles of risk, rounded up to a fixed grid, and bins are merged
-until each has a safe group of either outcome. The parties see only those verdicts. Who is in a bin is known only after
-the fit, so the bins have a record of their own in the history. If that fails, only their numbers have noise.
+The edges are the deciles that the fit's deviance and mean outcome imply, rounded up to a fixed grid. True deciles would
+turn on one person, whatever the noise. Bins are then merged until each has a safe group of either outcome, which counts
+as hiding a value. Who is in a bin is known only after the fit, so the bins have a record of their own in the history.
+If that fails, only their numbers have noise.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import hashlib
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -32,17 +34,28 @@ from protocols.job.people import Group, variables_of
 from protocols.job.site import Site
 from protocols.models.glm.estimation import GlmEstimation
 from protocols.models.inference import Wald
-from protocols.mpc.comparison import is_negative
 from protocols.rows import Block
-from protocols.sharing.encoding import COUNTS, REALS, counts, reals, to_floats
+from protocols.sharing.encoding import REALS, counts, reals, to_floats
 
 VERDICT = "verdict: bins of risk"
-OPENINGS = {VERDICT: "The deciles of the predicted risk, on a fixed grid, and which runs of them have a small class."}
-_BINS = 10
+OPENINGS = {VERDICT: "Which runs of bins of the predicted risk have a small class."}
 _FEW_VALUES = 12  # of a covariate whose sets are recorded
 _TAIL = np.array([1, 2, 3, 5, 7, 10, 15, 20, 25, 30, 40, 50, 60]) / 1000
 _GRID = np.concatenate([_TAIL, np.arange(3, 38) / 40, 1 - _TAIL[::-1]]).round(3)
 _KEPT_BITS = 24  # of each coefficient's part in the predictor, so that a repeat has the same bins
+
+
+def _implied_deciles(mean: float, deviance: float) -> Floats:
+    """Of well calibrated risks with normal log odds, which have this mean, and this deviance for each person."""
+    normal = np.array([statistics.NormalDist().inv_cdf(each / 100) for each in range(1, 100)])
+    spreads, low = np.arange(1, 120)[:, None] ** 2 / 2000, np.full((119, 1), -32.0)
+    for step in 32 / 2.0 ** np.arange(18):
+        risks = 1 / (1 + np.exp(-low - step - spreads * normal))
+        low += step * (risks.mean(1, keepdims=True) < mean)
+    etas = low + spreads * normal
+    risks = 1 / (1 + np.exp(-etas))
+    deviances = 2 * (np.logaddexp(0, etas) - risks * etas).mean(1)  # these fall as the spread grows
+    return np.array([np.interp(-deviance, -deviances, each) for each in risks[:, 9::10].T])
 
 
 def _risks(steps: RiskSteps, block: Block) -> Floats:
@@ -82,8 +95,8 @@ class Calibration(Part):
         if self.plan.codebook.several_rows:
             raise InvalidRequest("`calibration` needs one row for a person. Use a data set that has one.")
         self._estimation, self._classes = estimation, outcome_classes(estimation, "calibration")
-        self._history, self._concentration = History(self.plan, self.claims, adds_noise=True), Concentration(self.plan)
-        self._steps = RiskSteps()
+        self._history = History(self.plan, self.claims, adds_noise=True, further="calibration")
+        self._concentration, self._steps = Concentration(self.plan), RiskSteps()
 
     def claims(self, solution: Floats, edges: Floats, noisy: bool) -> Iterator[Claim]:
         """The events are sums of the outcome over the bins. The sizes and risks are further sums of the covariates."""
@@ -111,27 +124,20 @@ class Calibration(Part):
 
     # At a site
 
-    def _table(self, edges: Floats) -> Floats:
-        """For each bin: those without the outcome and with it, their risks, and the squares of those."""
-        members = self._estimation.model.members
+    @site_step
+    def count_runs(self, site: Site, solution: Floats, edges: Floats) -> Shares:
+        self._steps.trial, members = self._estimation.fitted(solution).without_noise(), self._estimation.model.members
         tables = members.rows.map(functools.partial(_tally, self._steps, edges, self._classes), members.mask)
-        return np.asarray(sum(tables, np.zeros((4, len(edges) + 1))))
-
-    @site_step
-    def count_on_grid(self, site: Site, solution: Floats) -> Shares:
-        self._steps.trial = self._estimation.fitted(solution).without_noise()
-        site.record = f"{site.record}/calibration"
-        return {"people": counts(self._table(_GRID)[:2].sum(0))}
-
-    @site_step
-    def count_runs(self, site: Site, edges: Floats) -> Shares:
-        before = np.pad(self._table(edges)[:2].cumsum(1), ((0, 0), (1, 0)))
+        # For each bin: those without the outcome and with it, their risks, and the squares of those.
+        self._edges, self._table = edges, np.asarray(sum(tables, np.zeros((4, len(edges) + 1))))
+        before = np.pad(self._table[:2].cumsum(1), ((0, 0), (1, 0)))
         starts, ends = np.triu_indices(len(edges) + 2, 1)
         return {"sizes": group_sizes(site.policy, (before[:, ends] - before[:, starts]).astype(np.int64))}
 
     @site_step
     def add_up(self, site: Site, edges: Floats) -> Shares:
-        table, ends = self._table(edges), np.concatenate([[0], edges, [1]])
+        table = np.add.reduceat(self._table, np.append(0, self._edges.searchsorted(edges) + 1), axis=1)
+        ends = np.concatenate([[0], edges, [1]])
         classes, (risks, squares) = table[:2], table[2:]
         guard = self._concentration.declare(risks, np.inf, lambda: squares, not_one(site.policy))
         if site.noise:
@@ -151,7 +157,8 @@ class Calibration(Part):
             raise InvalidRequest("`calibration` is for an outcome of 0 or 1, and this has other values. Leave it out.")
         exponents = np.frexp(estimation.basis.reach_of_z)[1] + _KEPT_BITS
         solution = np.ldexp(np.rint(np.ldexp(estimation.solution, exponents)), -exponents) + 0.0
-        edges = await self._edges(party, solution)
+        candidates = await self._candidates(party)
+        edges = await self._merged(party, solution, candidates)
         party.start_afresh()
         own = await self._history.record(party, solution=solution, edges=edges, noisy=bool(before.affected))
         affected = before.affected or own.affected[:1]
@@ -160,16 +167,18 @@ class Calibration(Part):
         pooled = await party.sum(self.add_up, edges=edges)
         if await self._concentration.find_in(party, pooled, np.full(len(edges) + 1, not_one(party.policy))):
             return Release(suppressed=True)
-        return Release({"bins": pooled["classes"], "risks": pooled["risks"]}, {"edges": edges})
+        return Release(
+            {"bins": pooled["classes"], "risks": pooled["risks"]}, {"edges": edges}, len(edges) < len(candidates)
+        )
 
-    async def _edges(self, party: Party, solution: Floats) -> Floats:
-        below = (await party.sum(self.count_on_grid, solution=solution))["people"].cumsum(0)
-        margins = below[None, :-1] * _BINS - below[-1:, None] * np.arange(1, _BINS)[:, None]
-        short = await is_negative(party.engine, margins, COUNTS.pooled_bits + _BINS.bit_length())
-        places = np.unique(await party.engine.reveal(VERDICT, short.sum(1)))
-        edges = _GRID[places[places < len(_GRID)]]
+    async def _candidates(self, party: Party) -> Floats:
+        basis, (fit, *_) = self._estimation.basis, self._estimation._fitted
+        deciles = _implied_deciles(basis.means[0], fit.deviance / basis.total_weight)
+        places = np.unique(_GRID.searchsorted(await party.agree(deciles, 1e-3)))
+        return np.asarray(_GRID[places[places < len(_GRID)]])
 
-        sizes = (await party.sum(self.count_runs, edges=edges))["sizes"]
+    async def _merged(self, party: Party, solution: Floats, edges: Floats) -> Floats:
+        sizes = (await party.sum(self.count_runs, solution=solution, edges=edges))["sizes"]
         (unsafe,) = await decide(party, VERDICT, small(party.policy, sizes))
         last = len(edges) + 1
         safe = dict(zip(itertools.combinations(range(last + 1), 2), ~(unsafe[0] | unsafe[1]), strict=True))
