@@ -8,6 +8,7 @@ Public constants come from integers, or from +, −, × and ÷ on floats, which 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -53,6 +54,22 @@ class _NewtonStep(NamedTuple):
     slope: int
     bits: int
     least: float
+
+
+class SeriesSteps(NamedTuple):
+    """A series is a sum over `giants` polynomials T(j·babies), each times a short series of `babies` terms."""
+
+    babies: int
+    giants: int
+
+    @property
+    def terms(self) -> int:
+        return self.babies * self.giants
+
+    @property
+    def cost(self) -> int:
+        """The products and tags for one value. A giant step is tagged again in the last sum."""
+        return self.babies + 2 * self.giants + (self.babies - 1).bit_length() + (self.giants - 2).bit_length()
 
 
 class FixedPoint:
@@ -156,18 +173,18 @@ class FixedPoint:
         series. Degree n takes 2√n products, by the baby and giant steps of Paterson and Stockmeyer (1973).
         """
         bands = _bands([len(each) for each in groups], coefficients)
-        sides, members = [side for side, _ in bands], [own for _, own in bands]
-        babies = await self._chebyshev_basis([concatenate([groups[at] for at in own]) for own in members], sides)
-        giants = await self._chebyshev_basis([each[-1] for each in babies], [side - 1 for side in sides])
+        joined = [concatenate([groups[at] for at in own]) for _, own in bands]
+        babies = await self._chebyshev_basis(joined, [steps.babies for steps, _ in bands])
+        giants = await self._chebyshev_basis([each[-1] for each in babies], [steps.giants - 1 for steps, _ in bands])
         self.expect_small(flatten([each[-1] for each in giants]), 1)
         sums, places = [], {}
-        for band, ((side, own), baby, giant) in enumerate(zip(bands, babies, giants, strict=True)):
-            parts, start = [], 0
-            for at in own:
+        for band, ((steps, own), baby, giant) in enumerate(zip(bands, babies, giants, strict=True)):
+            parts, start, baby = [], 0, baby[:-1]
+            tables = baby.field.from_floats(_in_steps([coefficients[at] for at in own], steps), self.precision)
+            for at, table in zip(own, tables, strict=True):
                 places[at] = band, (span := slice(start, start := start + len(groups[at])))
-                table = baby.field.from_floats(_in_steps(coefficients[at], side), self.precision)
-                parts.append(table.reshape(-1, side) @ baby[:-1, span])
-            inner = concatenate(parts, axis=1).reshape(len(table), side, start).halved(self.precision)
+                parts.append(table.reshape(-1, steps.babies) @ baby[:, span])
+            inner = concatenate(parts, axis=1).reshape(-1, steps.giants, start).halved(self.precision)
             sums.append((giant[1:] * inner[:, 1:]).sum(1) + inner[:, 0] * (1 << self.precision))
         results = await self._rescale_each(sums, high)
         return [results[band][:, span] for _, (band, span) in sorted(places.items())]
@@ -296,28 +313,36 @@ def _newton_steps(least: float, most: float, precision: int) -> list[_NewtonStep
     return steps
 
 
-def _bands(sizes: Sequence[int], coefficients: Sequence[Floats]) -> list[tuple[int, list[int]]]:
-    """Groups of series that share their calls, and their baby steps. A small group takes more steps to join others."""
-    sides = [max(math.isqrt(each.shape[1] - 1) + 1, 2) for each in coefficients]
-    bands: list[tuple[int, list[int]]] = []
+@functools.cache
+def series_steps(terms: int) -> SeriesSteps:
+    """The cheapest for so many terms. Baby steps that double to the end waste no hop."""
+    choices = (SeriesSteps(1 << at, max(-(-terms >> at), 2)) for at in range(1, terms.bit_length() + 1))
+    return min(choices, key=lambda steps: steps.cost)
+
+
+def _bands(sizes: Sequence[int], coefficients: Sequence[Floats]) -> list[tuple[SeriesSteps, list[int]]]:
+    """Groups of series that share their calls, and their steps. A small group takes more steps to join others."""
+    bands: list[tuple[SeriesSteps, list[int]]] = []
     wasted = 0
-    for at in sorted(range(len(sides)), key=lambda at: -sides[at]):
+    for at in sorted(range(len(sizes)), key=lambda at: -coefficients[at].shape[1]):
+        steps = series_steps(coefficients[at].shape[1])
         if bands and len(coefficients[at]) == len(coefficients[bands[-1][1][0]]):
-            wasted += 2 * sizes[at] * (bands[-1][0] - sides[at])
+            wasted += sizes[at] * (bands[-1][0].cost - steps.cost)
             if wasted <= _PRODUCTS_OF_A_CALL:
                 bands[-1][1].append(at)
                 continue
-        bands.append((sides[at], [at]))
+        bands.append((steps, [at]))
         wasted = 0
     return bands
 
 
-def _in_steps(coefficients: Floats, side: int) -> Array:
-    """Coefficients of T(j·side)·T(i) at [series, j, i], from those of T(n)."""
-    padded = np.zeros((len(coefficients), side * side))
-    padded[:, : coefficients.shape[1]] = coefficients
-    table = padded.reshape(-1, side, side)
-    for giant in range(side - 1, 0, -1):
-        table[:, giant - 1, 1:] -= table[:, giant, :0:-1]
-        table[:, giant, 1:] *= 2
+def _in_steps(coefficients: Sequence[Floats], steps: SeriesSteps) -> Array:
+    """Coefficients of T(j·babies)·T(i) at [group, series, j, i], from those of T(n)."""
+    padded = np.zeros((len(coefficients), len(coefficients[0]), steps.terms))
+    for row, own in zip(padded, coefficients, strict=True):
+        row[:, : own.shape[1]] = own
+    table = padded.reshape(*padded.shape[:2], steps.giants, steps.babies)
+    for giant in range(steps.giants - 1, 0, -1):
+        table[..., giant - 1, 1:] -= table[..., giant, :0:-1]
+        table[..., giant, 1:] *= 2
     return table

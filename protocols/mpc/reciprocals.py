@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from protocols.arrays import Floats
-from protocols.mpc.fixed import MASK_ROOM, FixedPoint
+from protocols.mpc.fixed import MASK_ROOM, FixedPoint, series_steps
 from protocols.mpc.shared import Shared, stack
 from protocols.sharing.encoding import to_fixed
 
@@ -95,7 +95,9 @@ def _series(drift: float) -> _Series:
     width = 2**_SLOPE_BITS / slope
     centre = math.sqrt(1 + width * width)
     rho, powers = width / (centre + 1), [1.0]
-    while 2 * powers[-1] * rho * largest > _SERIES_ERROR * (1 - rho) or math.isqrt(len(powers)) ** 2 < len(powers):
+    while 2 * powers[-1] * rho * largest > _SERIES_ERROR * (1 - rho):
+        powers.append(powers[-1] * rho)
+    while len(powers) < series_steps(len(powers)).terms:  # these cost nothing
         powers.append(powers[-1] * rho)
     terms, orders = np.array(powers[1:]), np.arange(1, len(powers))
     logs = np.append(math.fsum(terms * terms / orders), -2 * terms / orders)

@@ -82,9 +82,10 @@ class CensoringWeights(Breslow):
     async def gather(self, risk_sums: Shared) -> Shared:
         return await super().gather(await self.whole(risk_sums))
 
-    async def scatter(self, *arrays: Shared) -> list[Shared]:
-        """The first holds dΛ, and gains −ρ, as Efron's rule would have its correction."""
-        return [concatenate([arrays[0], -(await self.later(arrays[0]))[1]]), *arrays[1:]]
+    async def hazards(self, fixed: FixedPoint, risk_sums: Shared, *, moved: bool) -> Shared:
+        """dΛ, and then ρ, where Efron's rule would have its correction."""
+        jumps = await super().hazards(fixed, risk_sums, moved=moved)
+        return concatenate([jumps, (await self.later(jumps))[1]])
 
 
 class SubdistributionLikelihood(PooledRiskSets):

@@ -4,10 +4,15 @@ Consecutive risk-set sums differ by one person's covariates, so they stay shared
 only the totals over all times. Where second moments are dear, the rounds between the first and the last are *quick*,
 and do without them. Each round starts its reciprocals and logarithms from the last ones: a flag bounds how far
 anybody's η has *drifted* since, and so how far S0 has.
+
+A quick round close to the last reciprocals finds none of its own, and follows their *tangent*. That takes one product
+for each slot, and no shuffle. Each event's term is then off by the square of the relative change in its denominator.
+So the error is a sum over all events, like the score's own curvature, and does not single out the small risk sets.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -30,7 +35,7 @@ from protocols.models.survival.likelihood import (
 from protocols.models.survival.ranges import ORDINARY_COORDINATE_BITS, ORDINARY_LOG_RISK, SERIES_PRECISION, Ranges
 from protocols.models.survival.risk_sets import counts_in, encoding_in
 from protocols.models.survival.sample import Coordinates
-from protocols.models.survival.ties import Breslow, TieSizes, TieSums, disguised_ties
+from protocols.models.survival.ties import Breslow, TieSizes, disguised_ties
 from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.reciprocals import Reciprocals, reciprocals
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, side_by_side, stack, unflatten
@@ -41,9 +46,9 @@ from protocols.sharing.moments import upper
 FIRST_MOMENTS = 2_000_000
 SECOND_MOMENTS = 40_000_000
 OPENED_BITS = 40
-_SIGNS = np.array([[1], [-1]])  # of the sums over those at risk, and over those with the event
 # A step is tested for moving nobody's η by more than these multiples of its standard deviation.
 _DRIFTS = np.array([8.0, 128.0])
+_TANGENT_DRIFT = 1.0
 # Second moments are dear beyond this many products at the sites, where one that is shared counts as some hundreds.
 _DEAR_PRODUCTS, _SHARING_COST = 1 << 24, 200
 
@@ -56,8 +61,10 @@ class PooledRiskSets(PartialLikelihood):
     _ties: Breslow
     _settled: bool = False
     """At a party: whether `_ties` has been chosen for the present ranges."""
+    _hazards: Shared
+    _drifts: Shared
     _reciprocals: Reciprocals | None = None
-    """At a party: of S0 in the last round that was evaluated, in the order of the rule for ties."""
+    """At a party: of the last round that found any, in the order of the rule for ties."""
 
     # At a site
 
@@ -151,12 +158,13 @@ class PooledRiskSets(PartialLikelihood):
                 f"A model with {self.size} coefficients on {self.slots:,} risk sets (strata × points of the time grid) "
                 "is too large to fit in secret. Add strata(site), drop terms, or declare a coarser time grid."
             )
-        self._inverted_at = np.zeros(self.size)
+        self._inverted_at = self._tried = np.zeros(self.size)
 
     async def pool(self, party: Party, points: Sequence[Point]) -> list[PooledTally | FitFailure]:
         ((_, coefficients, full),) = points
         change = coefficients - self._inverted_at
-        drifts = _DRIFTS * math.sqrt(math.fsum(change * change))
+        drifts = _DRIFTS * _length(change)
+        slack, self._tried = 0 if full else self._tangent_slack(coefficients), coefficients
         ranges = self._ranges = self._ranges or Ranges.choose(self.people_bits, wide=False, robust=self.needs_room)
         pooled = await party.sum(
             self.survey,
@@ -168,8 +176,11 @@ class PooledRiskSets(PartialLikelihood):
         )
         # These need not wait for the flags to confirm the ranges, since a site zeroes the sums that do not fit.
         sizes = TieSizes(party, self.slots) if self._efron and not self._sizes else None
-        ahead: list[Callable[[], Awaitable[Any]]] = [lambda: sizes.shuffle(pooled["events"])] if sizes else []
-        ahead += [lambda: self._ties.gather(pooled["risks"])] * self._settled
+        ahead: list[Callable[[], Awaitable[Any]]] = []
+        if sizes:
+            ahead.append(lambda: sizes.shuffle(pooled["events"], pooled["risks"]))
+        if self._settled and not slack:
+            ahead.append(lambda: self._ties.gather(pooled["risks"]))
         (failure,), *done_ahead = await party.together(lambda: self.guard(party, pooled, points), *ahead)
         if failure:
             return [failure]
@@ -179,19 +190,44 @@ class PooledRiskSets(PartialLikelihood):
         if sizes:
             await sizes.open(party)
             self._sizes = sizes
-        if self._settled:
+        drift, self._surveyed = await _least_drift(pooled, drifts), pooled
+        if slack and drift <= _TANGENT_DRIFT:
+            return [PooledTally(await self._along_tangent(party), slack=slack)]
+        if self._settled and not slack:
             (gathered,) = done_ahead
         else:
-            self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
+            if not self._settled:
+                self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
             gathered = await self._ties.gather(pooled["risks"])
 
         # At the start of a plain fit every r is one, so S0 is a count. After that, the ranges too bound the drift.
-        plain, drift = not (self._uneven or party.approximation.estimates), await _least_drift(pooled, drifts)
+        plain = not (self._uneven or party.approximation.estimates)
         span = (0, ranges.people) if plain and not coefficients.any() else (-ranges.risk, ranges.high)
         if plain and not self._inverted_at.any():
             drift = min(drift, 0.693 * ranges.risk)
-        self._surveyed, self._inverted_at = pooled, coefficients
+        self._inverted_at = coefficients
         return [PooledTally(await self._totals(party, gathered, span, drift, full=full))]
+
+    def _tangent_slack(self, coefficients: Floats) -> float:
+        """About how far the tangent would mislead the next step. Zero if that is too far, beside the last step."""
+        away, step, size = (_length(coefficients - each) for each in (self._inverted_at, self._tried, 0))
+        # The error is of the third degree in the risk sets' means of z, which grow with the coefficients.
+        slack = away * away * (1 + size * size * size) / 8
+        return slack if self._settled and slack < step / 8 else 0
+
+    async def _along_tangent(self, party: Party) -> Shared:
+        fixed = FixedPoint(party.engine, SERIES_PRECISION)
+        _, hazards = await party.together(
+            lambda: self._fetch_first(party), lambda: self._ties.hazards(fixed, self._surveyed["risks"], moved=True)
+        )
+        return await fixed.rescale(self._score(hazards), OPENED_BITS, self.ranges.total)
+
+    async def _fetch_first(self, party: Party) -> None:
+        self._first = concatenate([each async for each in self._moments(party, 1)], axis=1)
+
+    def _score(self, hazards: Shared) -> Product:
+        expected = (side_by_side(self._first) @ hazards.reshape(-1, 1))[:, 0]
+        return self._surveyed["observed"][:-1].with_fraction_bits(expected.fraction_bits) - expected
 
     async def _choose_ties(self, party: Party, pooled: Pooled) -> Breslow:
         if self._sizes:
@@ -205,40 +241,39 @@ class PooledRiskSets(PartialLikelihood):
         """What a round opens, with its ranges confirmed."""
         fixed, ranges, ties = FixedPoint(party.engine, SERIES_PRECISION), self.ranges, self._ties
 
-        async def fetch() -> None:
-            self._first = concatenate([each async for each in self._moments(party, 1)], axis=1)
-
         async def invert() -> Reciprocals:
-            found = await reciprocals(fixed, gathered[0], span, ranges.inverse_bits, self._reciprocals, drift)
+            both = await party.together(
+                lambda: reciprocals(fixed, gathered[0], span, ranges.inverse_bits, self._reciprocals, drift),
+                lambda: ties.agree(party),
+            )
+            found: Reciprocals = both[0]
             await ties.expand(fixed, gathered, found.inverses, full=full)
             return found
 
         async def add_up() -> Shared:
-            sums = await ties.sums(fixed, found.inverses, full=full)
-            return await fixed.rescale(await self._add_up(party, fixed, sums, found.logs), OPENED_BITS, ranges.total)
+            await ties.square(fixed, found.inverses)
+            return await fixed.rescale(await self._add_up(party, fixed, found.logs, full), OPENED_BITS, ranges.total)
 
-        _, found = await party.together(fetch, invert)
+        _, found = await party.together(lambda: self._fetch_first(party), invert)
         totals: Shared = (await party.together(add_up, fixed.confirm))[0]
         self._reciprocals = found
         return totals
 
-    async def _add_up(self, party: Party, fixed: FixedPoint, sums: TieSums, logs: Shared) -> Product:
+    async def _add_up(self, party: Party, fixed: FixedPoint, logs: Shared, full: bool) -> Product:
         """The score, and in a full round the deviance and the information."""
-        hazards, *squares = await self._ties.scatter(sums.hazards, *[sums.squares] if sums.squares is not None else [])
-        self._hazards, observed = hazards * _SIGNS[: len(hazards)], self._surveyed["observed"]
-        expected = (side_by_side(self._first) @ self._hazards.reshape(-1, 1))[:, 0]
-        score = observed[:-1].with_fraction_bits(expected.fraction_bits) - expected
-        if not squares:
-            return score
-        (self._squares,), first = squares, await self._whole(self._first)
-        # Each jump of the hazard, times the mean of z. Under Efron's rule, a second row corrects for an own tie.
-        drifts = first[:1] * self._squares[0]
-        if len(first) > 1:
-            drifts = first * self._squares[::2, None] - first[::-1] * self._squares[1]
-        self._whole_first = first
-        self._drifts = await fixed.rescale(drifts, hazards.fraction_bits, self.ranges.drift)
-        logged = self._ties.weights[None] @ (logs if sums.logs is None else logs - sums.logs)
-        deviance = (logged - observed[-1:].with_fraction_bits(logged.fraction_bits)) * 2
+        ties, ranges = self._ties, self.ranges
+        hazards = functools.partial(ties.hazards, fixed, self._surveyed["risks"], moved=False)
+        if not full:
+            return self._score(await hazards())
+
+        async def drifts() -> Shared:
+            """Each jump of the hazard, times the mean of z. Under Efron's rule a second row corrects for an own tie."""
+            self._whole_first = await self._whole(self._first)
+            return await fixed.rescale(ties.over_squares(self._whole_first), ranges.inverse_bits, ranges.drift)
+
+        self._drifts, self._hazards = await party.together(drifts, hazards)
+        score, logged = self._score(self._hazards), ties.weights[None] @ ties.logs(logs)
+        deviance = (logged - self._surveyed["observed"][-1:].with_fraction_bits(logged.fraction_bits)) * 2
         (information,) = await self._information(party, self._hazards[None], self._drifts[None])
         return concatenate([score, deviance.with_fraction_bits(score.fraction_bits), information])
 
@@ -274,13 +309,13 @@ class PooledRiskSets(PartialLikelihood):
 
     def baseline(self) -> tuple[Shared, Shared, Shared]:
         """After a full round, by slot: the jumps of the hazard at z = 0, their variances, and the drifts."""
-        return self._hazards[:1], self._squares[:1], self._drifts[0]
+        return self._hazards[:1], self._ties.squares[:1], self._drifts[0]
 
     async def _event_means(self, fixed: FixedPoint) -> Shared:
         """By coordinate and slot: the mean of z with which an event there is compared."""
         assert self._reciprocals
         averages = await self._ties.averages(fixed, self._reciprocals.inverses)
-        means = (self._whole_first * (averages * _SIGNS[: len(averages)])[:, None]).sum(0)
+        means = (self._whole_first * averages[:, None]).sum(0)
         return await fixed.rescale(means, self._hazards.fraction_bits, self.ranges.coordinate + 1)
 
     def _exit_moments_from(self, party: Party) -> Callable[[Integers], Awaitable[Shared]]:
@@ -310,6 +345,10 @@ class PooledRiskSets(PartialLikelihood):
         scaled, rows = await fixed.rescale(by_slot * both, both.fraction_bits, ranges.drift), len(self._hazards)
         drifts = scaled[:, rows:].reshape(len(scales), *self._drifts.shape)
         return await fixed.rescale(await self._information(party, scaled[:, :rows], drifts), PRECISION, ranges.total)
+
+
+def _length(vector: Floats) -> float:
+    return math.sqrt(math.fsum(vector * vector))
 
 
 async def _least_drift(surveyed: Pooled, drifts: Floats) -> float:

@@ -24,6 +24,7 @@ ORDINARY_LOG_RISK, ORDINARY_COORDINATE_BITS = 12.0, 10
 SERIES_PRECISION = 54
 # The bits that are left of the smallest S0 that the ranges allow, and of the smallest 1/S0. Real ones have 16 more.
 _SUM_DIGITS, _INVERSE_DIGITS = 40, 38
+MIDDLE_BITS = 6  # the fraction bits that Efron's middle denominator has more than S0
 
 
 class Ranges(NamedTuple):
@@ -75,8 +76,13 @@ class Ranges(NamedTuple):
         return self.high + _INVERSE_DIGITS
 
     @property
+    def square_bits(self) -> int:
+        """The fraction bits of 1/S0² and of a jump's variance."""
+        return 2 * self.inverse_bits - PRECISION
+
+    @property
     def field(self) -> Field:
-        span, square_bits = self.high + self.risk, 2 * self.inverse_bits - PRECISION
+        span, square_bits = self.high + self.risk, self.square_bits
         products = [
             3 * SERIES_PRECISION + self.people + 4,  # Efron's series
             square_bits + SERIES_PRECISION + self.variance,  # their products with 1/S0²
@@ -84,7 +90,7 @@ class Ranges(NamedTuple):
             SCALE_BITS + self.inverse_bits + self.drift,  # hazards times a function of time
             self.robust * (3 * _SUM_DIGITS + 4 * self.high + self.total + 16),
         ]
-        for_reciprocals = room_for_reciprocals(SERIES_PRECISION, span, span + _SUM_DIGITS + 2)
+        for_reciprocals = room_for_reciprocals(SERIES_PRECISION, span, span + _SUM_DIGITS + MIDDLE_BITS + 2)
         return field_with(max(for_reciprocals, max(products) + MASK_ROOM, LEAST_FIELD_BITS))
 
     def encode(self, sums: Floats, power: int = 1) -> Contribution:

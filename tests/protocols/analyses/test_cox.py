@@ -118,11 +118,14 @@ def test_random_fits_with_strong_effects_heavy_ties_and_odd_scales_equal_r(tmp_p
 
 
 @pytest.mark.parametrize("size", [2, 3, 30, 1000])
-def test_efron_series_equal_the_sums_up_to_a_whole_risk_set(size):
+@pytest.mark.parametrize("power", [0, -0.5])
+def test_efron_series_equal_the_sums_up_to_a_whole_risk_set(size, power):
+    sigma = Fraction(size**power)
     for ratio in (0, Fraction(1, 10**6), Fraction(1, 2), 1 - Fraction(1, size), 1):
-        pairs = [(k / size, float(1 / (1 - ratio * Fraction(k, size)))) for k in range(size)]
+        middle = 1 - ratio + sigma * ratio
+        pairs = [(k / size, float(middle / (1 - ratio * Fraction(k, size)))) for k in range(size)]
         expected = np.mean([[g, q * g, g * g, q * g * g, (q * g) ** 2, math.log(g)] for q, g in pairs], axis=0)
-        got = np.polynomial.chebyshev.chebval(float(2 * ratio - 1), efron_series(size).T)
+        got = np.polynomial.chebyshev.chebval(float(2 * sigma * ratio / middle - 1), efron_series(size, float(sigma)).T)
         np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-10)
 
 

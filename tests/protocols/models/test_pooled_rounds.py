@@ -1,6 +1,7 @@
 """What the secret rounds of a survival analysis cost, and that what they carry over changes no answer."""
 
 import types
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -28,9 +29,9 @@ def write(folder, effect, size=240):
     return cohort.deal(folder, frame, variables)
 
 
-def assert_fitted(result, study):
+def assert_fitted(result, study, rule="efron"):
     rows = study.pooled
-    expected = PHReg(rows.months, rows[["x", "treated"]], rows.died, ties="efron").fit()
+    expected = PHReg(rows.months, rows[["x", "treated"]], rows.died, ties=rule).fit()
     assert [each.estimate for each in result.coefficients] == pytest.approx(expected.params, rel=1e-7)
     assert [each.std_error for each in result.coefficients] == pytest.approx(expected.bse, rel=1e-6)
     assert result.log_likelihood == pytest.approx(expected.llf, rel=1e-10)
@@ -70,6 +71,15 @@ def test_quick_rounds_reach_the_same_fit(tmp_path, monkeypatch):
     consortium = MemoryConsortium(study := write(tmp_path, 0.5), FORGETFUL)
     assert_fitted(consortium.run("cox", formula=FORMULA), study)
     assert {values.size for label, values in consortium.openings if label.startswith("score")} == {2, 2 + 1 + 3}
+
+
+@pytest.mark.parametrize(("effect", "rule"), [(0.1, "efron"), (0.7, "breslow"), (2.5, "efron")])
+def test_rounds_along_the_tangent_spare_reciprocals_and_reach_the_same_fit(tmp_path, monkeypatch, effect, rule):
+    monkeypatch.setattr(pooled, "_DEAR_PRODUCTS", 0)
+    monkeypatch.setattr(pooled, "reciprocals", inverting := mock.Mock(wraps=pooled.reciprocals))
+    result = MemoryConsortium(study := write(tmp_path, effect), FORGETFUL).run("cox", formula=FORMULA, ties=rule)
+    assert_fitted(result, study, rule)
+    assert inverting.call_count // 3 <= result.iterations
 
 
 def write_large(folder, last_tie=(0, 0), size=6000):
