@@ -34,10 +34,11 @@ def high_rows(matrix: SetMatrix, products: Integers, limit: float) -> HighRows:
     owned: dict[int, list[Array]] = {}
     for entries, owners, leverages in matrix.leverages(quick):
         if owners is None:
-            parts |= dict.fromkeys(map(tuple, entries[:, leverages >= near].T.tolist()), 1.0)
+            parts |= dict.fromkeys(map(tuple, entries(np.flatnonzero(leverages >= near)).T.tolist()), 1.0)
             continue
-        for at in np.flatnonzero(totals()[owners] >= near).tolist():
-            owned.setdefault(owners[at], []).append(entries[:, at])
+        high = np.flatnonzero(totals()[owners] >= near)
+        for owner, row in zip(owners[high].tolist(), entries(high).T, strict=True):
+            owned.setdefault(owner, []).append(row)
     for own in owned.values():
         rows, repeats = np.unique(np.array(own), axis=0, return_counts=True)
         added = repeats * ((rows @ whitening.T) ** 2).sum(axis=1)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from protocols.job.people import lacking
 from protocols.rows import Block, Rows, from_bits
 
 _ENTRIES_AT_ONCE = 1 << 22
+_WORDS_AT_ONCE = 1 << 21
+_MOST_WORDS = 1 << 13
+_PRODUCTS_FOR_A_LOOK_UP = 64
+_CANCELLATION = 1e-12  # bounds the relative rounding of a sum of products of the whitening's columns
 _SLIPS = 0.02  # the share of people in whom a trait may still vary, as by errors of entry
 
 
@@ -83,11 +88,20 @@ class SetMatrix:
         if self._trait and persons is not None:
             yield from self._rows_by_person(persons)
             return
-        for start, bits in self._layers(max(_ENTRIES_AT_ONCE // 64 // len(self.columns), 16)):
-            used = np.flatnonzero(from_bits(np.bitwise_or.reduce(bits), 64 * bits.shape[1]))
-            entries = np.unpackbits(bits.view(np.uint8), axis=1, bitorder="little")
-            entries, slots = entries if len(used) == entries.shape[1] else entries.take(used, axis=1), 64 * start + used
-            yield entries, persons[slots] if persons is not None else slots if self.corrected else None
+        for start, bits in self._layers(self._words_at_once):
+            yield self._unpacked(start, bits)
+
+    @property
+    def _words_at_once(self) -> int:
+        return max(_ENTRIES_AT_ONCE // 64 // len(self.columns), 16)
+
+    def _unpacked(self, start: int, bits: Bits) -> tuple[Array, Array | None]:
+        used, entries = _used(bits), np.unpackbits(bits.view(np.uint8), axis=1, bitorder="little")
+        return entries if len(used) == entries.shape[1] else entries.take(used, axis=1), self._owners(64 * start + used)
+
+    def _owners(self, slots: Integers) -> Array | None:
+        persons = self._sets.persons
+        return persons[slots] if persons is not None else slots if self.corrected else None
 
     def _rows_by_person(self, persons: Array) -> Iterator[tuple[Array, Array]]:
         # A person's slots can lie anywhere, so each pass over all slots gathers the next range of people.
@@ -137,11 +151,31 @@ class SetMatrix:
             line[used.searchsorted(own)] = sign
         return used, entries
 
-    def leverages(self, whitening: Array) -> Iterator[tuple[Array, Array | None, Floats]]:
-        """As `rows`, with the squared length of each row after `whitening`."""
-        for entries, owners in self.rows():
+    def leverages(self, whitening: Array) -> Iterator[tuple[Callable[[Array], Array], Array | None, Floats]]:
+        """As `rows`, with the squared length of each row after `whitening`. Entries are given for chosen rows.
+
+        Of sets that have nobody in common, such as the levels of a category, a row is in at most one. Where the sets
+        make a few such families, a row's length is looked up for each two of its sets, and errs upwards.
+        """
+
+        def multiplied(entries: Array, owners: Array | None) -> tuple[Callable[[Array], Array], Array | None, Floats]:
             whitened = whitening @ entries.astype(whitening.dtype)
-            yield entries, owners, np.einsum("ij,ij->j", whitened, whitened)
+            return functools.partial(entries.take, axis=1), owners, np.einsum("ij,ij->j", whitened, whitened)
+
+        if self._trait and self._sets.persons is not None:
+            yield from itertools.starmap(multiplied, self.rows())
+            return
+        table, step = functools.cache(lambda: _table_of_products(whitening)), self._words_at_once
+        most = math.isqrt(whitening.size // _PRODUCTS_FOR_A_LOOK_UP)
+        for start, bits in self._layers(max(min(_WORDS_AT_ONCE // len(self.columns), _MOST_WORDS), step)):
+            if families := _disjoint_families(bits, most):
+                used = _used(bits)
+                codes = [_codes(bits, each)[used] for each in families]
+                yield functools.partial(_entries, bits, used), self._owners(64 * start + used), _lengths(table(), codes)
+                continue
+            most = 0  # the next stretch would be no better
+            for at in range(0, bits.shape[1], step):
+                yield multiplied(*self._unpacked(start + at, bits[:, at : at + step]))
 
     def by_person(self, whitening: Array) -> Array:
         """Everyone's leverage. Where people have several rows, it is at the place of their number."""
@@ -154,3 +188,52 @@ class SetMatrix:
                 totals = np.zeros(64 * len(self._sets.members(NOBODY)), np.float32)
             np.add.at(totals, owners, leverages.astype(np.float32))
         return np.concatenate(peaks) if totals is None else totals
+
+
+def _used(bits: Bits) -> Integers:
+    return np.flatnonzero(from_bits(np.bitwise_or.reduce(bits), 64 * bits.shape[1]))
+
+
+def _entries(bits: Bits, slots: Integers, chosen: Array) -> Array:
+    own = slots[chosen]
+    return np.asarray(bits.view(np.uint8).take(own // 8, axis=1) >> (own % 8).astype(np.uint8) & 1)
+
+
+def _disjoint_families(bits: Bits, most: int) -> list[list[int]] | None:
+    """Puts each set into the first family that has none of its people, unless that takes too many families."""
+    unions = np.zeros((most, bits.shape[1]), bits.dtype)
+    families: list[list[int]] = []
+    for at, own in enumerate(bits):
+        if (first := next((place for place, each in enumerate(unions) if not (each & own).any()), None)) is None:
+            return None
+        if first == len(families):
+            families.append([])
+        families[first].append(at)
+        unions[first] |= own
+    return families
+
+
+def _codes(bits: Bits, family: Sequence[int]) -> Integers:
+    """For each slot, the one set of the family that holds it, or one past the last set. It is found bit by bit."""
+    sets, size = np.array([len(bits), *family]), 64 * bits.shape[1]
+    places = np.zeros(size, np.min_scalar_type(len(family)))
+    for digit in reversed(range(len(family).bit_length())):
+        places += places
+        places += from_bits(np.bitwise_or.reduce(bits[sets[np.arange(len(sets)) >> digit & 1 == 1]]), size)
+    return np.asarray(sets.take(places))
+
+
+def _table_of_products(whitening: Array) -> Floats:
+    """Of each two columns, and last of none. Each is raised by more than its rounding, which could cancel."""
+    columns = np.pad(whitening.astype(np.float64), ((0, 0), (0, 1)))
+    norms = np.linalg.norm(columns, axis=0)
+    return np.asarray(columns.T @ columns + np.outer(norms, norms * _CANCELLATION))
+
+
+def _lengths(table: Floats, codes: Sequence[Integers]) -> Floats:
+    lengths = np.zeros(len(codes[0]))
+    for at, own in enumerate(codes):
+        lengths += table.diagonal().take(own)
+        for other in codes[:at]:
+            lengths += 2 * table.take(own * len(table) + other)
+    return lengths

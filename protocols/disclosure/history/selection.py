@@ -107,7 +107,7 @@ def selectors_in_any(selections: Iterable[Selection]) -> frozenset[str]:
 
 
 def without_needs(selection: Selection) -> Selection:
-    return Junction(True, frozenset(each for each in _conjuncts(selection) if not isinstance(each, Present)))
+    return Junction(True, frozenset(itertools.filterfalse(Present.__instancecheck__, _conjuncts(selection))))
 
 
 @functools.lru_cache(4096)
@@ -260,7 +260,8 @@ def with_operands(selection: Selection) -> Iterator[Selection]:
     """
     yield selection
     conjuncts = _conjuncts(selection)
-    for junction in sorted((each for each in conjuncts if isinstance(each, Junction)), key=wording):
+    for junction in sorted(filter(Junction.__instancecheck__, conjuncts), key=wording):
+        assert isinstance(junction, Junction)
         alternatives = [each for each in junction.operands if selectors_in(each)]
         for each in sorted(alternatives, key=wording) if alternatives[1:] else ():
             yield from with_operands(all_of(*conjuncts - {junction}, each))
@@ -273,6 +274,16 @@ class TooIntricate(Exception):
     """A variable's sets cannot be listed: it is in too many conditions, or in one that is not understood."""
 
 
+@functools.lru_cache(64)
+def _conjuncts_by_variable(selection: Selection) -> dict[str, list[Selection]]:
+    """A model asks for the sets of each of its variables in turn."""
+    found: dict[str, list[Selection]] = {}
+    for each in _conjuncts(selection):
+        for name in variables_in(each):
+            found.setdefault(name, []).append(each)
+    return found
+
+
 def sets_for(selection: Selection, variable: str) -> list[Selection]:
     """Each set that the selection can be, whatever the variable's values."""
 
@@ -280,11 +291,10 @@ def sets_for(selection: Selection, variable: str) -> list[Selection]:
         own = variables_in(each)
         return own == {variable} or (isinstance(each, Level) and each.split.fixed and variable in own)
 
-    conjuncts = _conjuncts(selection)
-    involved = [each for each in conjuncts if variable in variables_in(each)]
+    conjuncts, involved = _conjuncts(selection), _conjuncts_by_variable(selection).get(variable, [])
     rest = Junction(True, conjuncts - {each for each in involved if is_free(each)})
     if rest.operands.isdisjoint(involved):
-        return [all_of(rest)]
+        return [rest if len(rest.operands) > 1 else all_of(rest)]
 
     free: set[Selection] = set()
     _replaced(rest, lambda each: free.add(each) or each if is_free(each) else None)  # type: ignore[func-returns-value]

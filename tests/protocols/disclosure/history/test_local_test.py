@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from parties.site.history import sets
+from protocols.disclosure.history import matrix as matrices
+from protocols.disclosure.history.high_rows import high_rows
 from protocols.disclosure.history.local_test import Spans
 from protocols.disclosure.history.matrix import SetMatrix
 from protocols.rows import to_bits
@@ -74,8 +76,39 @@ def test_the_running_bound_holds_when_sets_gain_and_lose_a_few_people(seed):
 
 
 def test_near_repeats_on_different_people_are_cleared_without_reading_the_rows(monkeypatch):
-    monkeypatch.delattr(SetMatrix, "rows")
+    monkeypatch.delattr(SetMatrix, "_layers")
     for span, matrix, members in spans_after(near_repeats(np.random.default_rng(1), 60_000, 150), 60_000):
         assert span.clears(matrix, 0.24)
         if members.shape[1] > 60:
             assert span.ceiling >= leverages_and_rank(members)[0].max()
+
+
+@pytest.mark.parametrize("rows_each", [1, 3])
+@pytest.mark.parametrize("overlapping", [0, 25])
+def test_looking_up_disjoint_sets_finds_the_same_people_as_multiplying(monkeypatch, rows_each, overlapping):
+    """Two categories, in one of which somebody is alone. With many other sets, only the first stretch is looked up."""
+    rng, size = np.random.default_rng(4), 5000
+    first, second = rng.integers(40, size=size), np.where(np.arange(size) == 4321, 30, rng.integers(30, size=size))
+    others = (rng.random((overlapping, size)) < 0.5) & (np.arange(size) > 2000)
+    members = np.vstack([np.eye(40, dtype=bool)[first].T, np.eye(31, dtype=bool)[second].T, others])
+    members = rng.permutation(members & (np.arange(size) % 50 > 0))
+    monkeypatch.setattr(matrices, "_MOST_WORDS", 30)
+    monkeypatch.setattr(matrices, "_ENTRIES_AT_ONCE", 1)
+    with contextlib.closing(sqlite3.connect(":memory:")) as db:
+        db.execute(sets.SCHEMA)
+        store = sets.SetStore(db, size)
+        store.persons = None if rows_each == 1 else np.arange(size) // rows_each * rows_each
+        matrix = SetMatrix(store, "x", [(store.number(to_bits(each)), 0) for each in members], trait=False)
+        whitening = rng.normal(size=(60, len(members)))
+        found = np.concatenate([each for *_, each in matrix.leverages(whitening)])
+        np.testing.assert_allclose(found, ((whitening @ members) ** 2).sum(axis=0)[members.any(axis=0)], rtol=1e-9)
+        looked_up = high_rows(matrix, matrix.products(), 0.24)
+        monkeypatch.setattr(matrices, "_PRODUCTS_FOR_A_LOOK_UP", 1 << 30)
+        for one, other in zip(looked_up, high_rows(matrix, matrix.products(), 0.24), strict=True):
+            np.testing.assert_allclose(one, other)
+    assert members[:, 4321].tolist() in looked_up.rows.tolist()
+
+
+def test_a_length_that_is_looked_up_never_cancels_to_less_than_it_is():
+    table = matrices._table_of_products(np.array([[1e9, -1e9], [0, 1]]))
+    assert matrices._lengths(table, [np.array([0]), np.array([1])]) >= 1
