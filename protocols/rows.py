@@ -165,6 +165,15 @@ class Pieces(Generic[_Piece]):
         return functools.reduce(lambda one, other: list(map(np.add, one, other)), self.scan(tabulate))
 
 
+def is_missing(column: Array) -> Bools:
+    return np.asarray(np.isnan(column) if column.dtype.kind == "f" else column < 0)
+
+
+def is_known_complete(column: Array) -> bool:
+    """Whether a stand-in has found, as it was written, that no value is missing. That spares reading it."""
+    return bool(getattr(column, "complete", False))
+
+
 def by_person(persons: Array | None, values: Array) -> Array:
     """Adds up each person's rows, which lie along the first axis."""
     if persons is None or not len(persons):

@@ -17,7 +17,7 @@ import numpy as np
 
 from protocols.arrays import Array, Bits, Bools, Floats, Integers
 from protocols.formula.factors import Factor, Split
-from protocols.rows import Block, Rows, count_bits, from_bits, to_bits
+from protocols.rows import Block, Rows, count_bits, from_bits, is_known_complete, is_missing, to_bits
 
 _REMEMBERED_BYTES = range(1 << 21, 1 << 27)
 _FEW_CELLS = 48  # up to here, intersecting bitmaps is quicker than a tally of codes
@@ -150,8 +150,7 @@ def _among(codes: Array, levels: Sequence[int]) -> Bools:
 
 
 def lacking(name: str, block: Block) -> Bools:
-    column = block[name]
-    return np.asarray(np.isnan(column) if column.dtype.kind == "f" else column < 0)
+    return is_missing(block[name])
 
 
 class People:
@@ -189,7 +188,9 @@ class People:
 
     def gaps(self, name: str) -> Bits | None:
         """The rows that lack a variable, if any does."""
-        if (key := id(column := self.rows.columns[name])) not in _gaps:
+        if is_known_complete(column := self.rows.columns[name]):
+            return None
+        if (key := id(column)) not in _gaps:
             found = to_bits(self._gather(functools.partial(lacking, name)))
             weakref.finalize(column, _gaps.pop, key, None)
             _gaps[key] = found if found.any() else None

@@ -18,6 +18,7 @@ from parties.site.data.columns import OuterColumn
 from protocols import wire
 from protocols.arrays import Array
 from protocols.errors import DataError
+from protocols.rows import is_missing
 
 
 class Spool:
@@ -66,10 +67,12 @@ class SpooledColumn(OuterColumn):
         super().__init__(dtype)
         self._spool = spool
         self._places: list[int] = []
+        self.complete = self.dtype.kind in "fi"
 
     def append(self, values: Array) -> None:
         self._places.append(self._spool.write(self._stored(values)))
         self._add_piece(len(values))
+        self.complete = self.complete and not is_missing(values).any()
 
     def _stored(self, values: Array) -> Array:
         return values.astype(self.dtype, copy=False)
