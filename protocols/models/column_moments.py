@@ -60,12 +60,11 @@ class _Reader(NamedTuple):
     ) -> _Found:
         matrix, weight = self.layout.matrix(reading), self._each_weight(reading)
         low, high = matrix.extremes()
-        matrix.dense -= centre[matrix.dense_at, None]
         summed = weight, abs(reading.column(response) * weight)
         return _Found(
             low,
             high,
-            matrix.gram(self._sizes(reading)),
+            matrix.about(centre).gram(weight),
             np.hstack([level_totals(each, reading, values) for each, values in zip(levels, summed, strict=True)]),
             reading.block.by_person(weight).max(),
             self.weights is not None and bool((reading.values(self.weights) < 0).any()),

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -57,6 +57,12 @@ class EvaluatedBlock:
         parts = [*map(self.values, column.quantities), *(self.codes(split) == level for split, level in column.levels)]
         return functools.reduce(np.multiply, parts) if parts else 1.0
 
+    def array(self, column: Column) -> Array:
+        """As `column`, with an entry for each row even if it is constant."""
+        plain = len(quantities := column.quantities) == 1 and not column.levels
+        values: Any = self.values(quantities[0]) if plain else self.column(column)
+        return np.asarray(values) if getattr(values, "shape", ()) == (self.size,) else np.full(self.size, values)
+
 
 def values_of(columns: Sequence[Column], block: Block) -> Iterator[Array | float]:
     """Each column in turn."""
@@ -99,7 +105,7 @@ class MatrixLayout:
         self._dense_at = np.delete(
             np.arange(len(columns)), [at for run in self.wide for at in range(run.start, run.stop)]
         )
-        self._dense = [(columns[at], float(self.centre[at])) for at in self._dense_at.tolist()]
+        self._dense, self._shifts = [columns[at] for at in self._dense_at.tolist()], self.centre[self._dense_at]
 
     def block_rows(self, results: int = 0) -> int:
         """How many rows to take at a time, where each gives so many further numbers."""
@@ -109,14 +115,11 @@ class MatrixLayout:
         )
 
     def matrix(self, reading: EvaluatedBlock) -> Matrix:
-        dense = np.empty((len(self._dense), reading.size))
-        for (column, shift), row in zip(self._dense, dense, strict=True):
-            np.subtract(reading.column(column), shift, out=row)
         wide = [
             Levels(run, lookup.take(reading.cells(splits)))
             for run, (splits, lookup) in zip(self.wide, self._lookups, strict=True)
         ]
-        return Matrix(dense, self._dense_at, wide)
+        return Matrix(map(reading.array, self._dense), self._shifts, reading.size, self._dense_at, wide)
 
 
 def _lookup(columns: Sequence[Column]) -> tuple[list[Split], Integers]:

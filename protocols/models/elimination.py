@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from protocols.arrays import Floats
+from protocols.arrays import Bools, Floats
 
+_FEWEST_APART = 8
 _ROUNDING = 2.0**-24  # the root of a generous bound on the relative error of a pooled sum of products
 
 
@@ -28,6 +29,32 @@ def combine(weights: Floats, rows: Floats) -> Floats:
 
 def solve(matrix: Floats, vector: Floats) -> Floats | None:
     """None, unless the matrix is positive definite."""
+    if matrix.all() or (apart := _apart(matrix)).sum() < _FEWEST_APART:
+        return _solve(matrix, vector)
+    # The levels of a category go first, since they then fill in none of their zeros.
+    pivots, rows = np.diag(matrix)[apart], np.column_stack([matrix[:, ~apart], vector])
+    if not (pivots > 0).all():
+        return None
+    own = rows[apart] / pivots[:, None]
+    rest = functools.reduce(np.subtract, map(np.outer, rows[apart, :-1], own), rows[~apart])
+    if (others := _solve(rest[:, :-1], rest[:, -1])) is None:
+        return None
+    solution = np.empty(len(vector))
+    solution[~apart], solution[apart] = others, own[:, -1] - combine(others, own[:, :-1].T)
+    return solution
+
+
+def _apart(matrix: Floats) -> Bools:
+    """Columns of which no two have a product."""
+    chosen, barred = np.zeros((2, len(matrix)), np.bool_)
+    for at in np.argsort(np.count_nonzero(matrix, axis=1), kind="stable").tolist():
+        if not barred[at]:
+            chosen[at] = True
+            barred |= matrix[at] != 0
+    return np.asarray(chosen)
+
+
+def _solve(matrix: Floats, vector: Floats) -> Floats | None:
     rows = np.column_stack([matrix, vector])
     for at, row in enumerate(rows):
         if not row[at] > 0:

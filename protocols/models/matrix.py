@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,10 +41,29 @@ class Levels(NamedTuple):
 class Matrix:
     """The first axis is the model's columns, and the second the block's rows."""
 
-    def __init__(self, dense: Floats, dense_at: Integers | None = None, wide: Sequence[Levels] = ()) -> None:
-        self.dense, self.wide = dense, wide
-        self.dense_at = np.arange(len(dense)) if dense_at is None else dense_at
-        self._size = len(dense) + sum(term.width for term in wide)
+    def __init__(
+        self, columns: Iterable[Array], shifts: Floats, rows: int, dense_at: Integers, wide: Sequence[Levels] = ()
+    ) -> None:
+        """The `columns`, less their `shifts`, are those at `dense_at`."""
+        from protocols.models.kernels import ShiftedColumns  # slow to load, and only sites need it
+
+        self._columns, self.rows, self.dense_at, self.wide = ShiftedColumns(columns, shifts, rows), rows, dense_at, wide
+        self._size = len(dense_at) + sum(term.width for term in wide)
+
+    @classmethod
+    def of(cls, values: Floats) -> Matrix:
+        return cls(values, np.zeros(len(values)), values.shape[1], np.arange(len(values)))
+
+    @property
+    def dense(self) -> Floats:
+        """A new array, of the columns outside the wide terms."""
+        return self._columns.written_out()
+
+    def about(self, point: Floats) -> Matrix:
+        """Less a point, which is zero in the wide terms."""
+        other = copy.copy(self)
+        other._columns = self._columns.less(point[self.dense_at])
+        return other
 
     def _in_order(self, of_dense: Array, of_wide: Sequence[Array]) -> Floats:
         if not self.wide:
@@ -62,10 +82,10 @@ class Matrix:
         return np.delete(self.written_out(), self.wide[0].run, axis=0) if self.wide[1:] else self.dense
 
     def extremes(self) -> tuple[Floats, Floats]:
-        counts = [term.sums(None) for term in self.wide]
+        counts, (low, high) = [term.sums(None) for term in self.wide], self._columns.extremes()
         return (
-            self._in_order(self.dense.min(axis=1), [each == self.dense.shape[1] for each in counts]),
-            self._in_order(self.dense.max(axis=1), [each > 0 for each in counts]),
+            self._in_order(low, [each == self.rows for each in counts]),
+            self._in_order(high, [each > 0 for each in counts]),
         )
 
     def people_away_from(self, block: Block, point: Floats) -> Floats:
@@ -81,50 +101,47 @@ class Matrix:
 
     def times(self, coefficients: Floats) -> Floats:
         """Each row's combination of the columns, for one vector of coefficients or a stack of them."""
-        if not self.wide:
-            return coefficients @ self.dense
-        result = coefficients[..., self.dense_at] @ self.dense
+        if not coefficients.size:
+            return np.zeros((*coefficients.shape[:-1], self.rows))
+        of_dense = coefficients[..., self.dense_at]
+        result = self._columns.combined(of_dense) if of_dense.ndim == 1 else of_dense @ self.dense
         none = np.zeros((*coefficients.shape[:-1], 1))
         for run, cells in self.wide:
             result += np.concatenate([coefficients[..., run], none], axis=-1).take(cells, axis=-1)
         return result
 
-    def sums(self, values: Floats) -> Floats:
-        return self._in_order(self.dense @ values, [term.sums(values) for term in self.wide])
+    def squared_lengths(self, scales: Floats) -> Floats:
+        """Of each row outside the wide terms, with the columns over their `scales`."""
+        return self._columns.combined(scales[self.dense_at] ** -2.0, squared=True)
 
-    # The rest overwrite the matrix.
+    def sums(self, values: Floats, *, squared: bool = False) -> Floats:
+        """Of each column, or of its squares, times the values."""
+        return self._in_order(self._columns.sums(values, squared=squared), [term.sums(values) for term in self.wide])
 
     def gram(self, weights: Floats | None) -> Floats:
         """The weighted sums of products of each two columns."""
-        dense, roots = self.dense, None if weights is None else np.sqrt(weights)
-        if roots is not None:
-            dense *= roots
+        weights = np.ones(self.rows) if weights is None else weights
         if not self.wide:
-            return dense @ dense.T
+            return self._columns.products(weights)
         gram = np.zeros((self._size, self._size))
-        gram[np.ix_(self.dense_at, self.dense_at)] = dense @ dense.T
+        gram[np.ix_(self.dense_at, self.dense_at)] = self._columns.products(weights)
         for term in self.wide:
             np.fill_diagonal(gram[term.run, term.run], term.sums(weights))
-            for at, row in zip(self.dense_at.tolist(), dense, strict=True):
-                gram[at, term.run] = gram[term.run, at] = term.sums(row if roots is None else row * roots)
+            sums = self._columns.sums_by_cell(weights, term.cells, term.width + 1)[:, :-1]
+            gram[self.dense_at, term.run], gram[term.run, self.dense_at] = sums, sums.T
         for one, other in itertools.combinations(self.wide, 2):
             gram[one.run, other.run] = one.crossed(other, weights)
             gram[other.run, one.run] = gram[one.run, other.run].T
         return gram
 
-    def diagonal(self, weights: Floats) -> Floats:
-        """Of `gram`."""
-        np.square(self.dense, out=self.dense)
-        return self.sums(weights)
-
     def squared_parts(self, block: Block, weights: Floats, about: Floats) -> Floats:
         """For each column, the sum of the squares of each person's part in its weighted squares about a point."""
         if any(about[term.run].any() for term in self.wide):
-            return Matrix(self.written_out()).squared_parts(block, weights, about)
-        self.dense -= about[self.dense_at, None]
-        self.dense *= self.dense
-        self.dense *= weights
-        parts = block.by_person(self.dense.T)
+            return Matrix.of(self.written_out()).squared_parts(block, weights, about)
+        squares = self.about(about).dense
+        squares *= squares
+        squares *= weights
+        parts = block.by_person(squares.T)
         return self._in_order(
             np.einsum("ij,ij->j", parts, parts),
             [cell_totals(block, term.cells, weights, term.width + 1)[1, :-1] for term in self.wide],

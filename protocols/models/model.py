@@ -398,6 +398,8 @@ class Model(Part):
         if site.noise.approximation.estimates and not self._response.family.linear:
             least_blur = (site.noise.variance / max(site.people.count(self.population), 1)) ** 0.5
             self.leeway += min(least_blur, 1 - site.policy.max_dominance)
+        if site.noise.approximation.estimates:
+            noise.remember(members)
         self.noise = noise if site.noise.approximation.estimates else None
         self.survey = ColumnMoments(members, self._opened, noise.times(self.weights), own, ([], []))
         if self.stratified:

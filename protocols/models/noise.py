@@ -33,6 +33,7 @@ from protocols.rows import BLOCK_ROWS, Block, Pieces
 
 _TYPICAL_SQUARES = 3
 _DIGIT_BITS = 16
+_REMEMBERED_ROWS, _BLOCK_ROWS = 1 << 21, BLOCK_ROWS // 4
 
 
 def count_noise(site: Site, label: str, population: Population, parts: int = 1) -> Integers:
@@ -155,10 +156,21 @@ class NoiseWeights:
         With `by_rows`, a person's part in a cell is at least their share of its rows.
         """
         self._further, self._by_rows = list(further), by_rows
+        self._known: Floats | None = None
         self.noise, self._spreads, self._bounds = noise, find_spreads(members, dict.fromkeys(cells)), bounds or {}
 
     def __call__(self, block: Block) -> Floats:
+        if self._known is not None and not np.isnan(known := self._known.take(block.positions)).any():
+            return known
         return self.noise.weights("weights", block, self.portions(EvaluatedBlock(block)))
+
+    def remember(self, members: Members) -> None:
+        """For many passes, where the rows are few and at hand. A weight takes far longer than a pass's own work."""
+        rows = members.rows
+        if rows.in_memory and rows.persons is None and rows.size <= _REMEMBERED_ROWS:
+            known = np.full(rows.size, np.nan)
+            known[members.mask] = np.concatenate([[], *members.map(lambda each: self(each.block), _BLOCK_ROWS)])
+            self._known = known
 
     def portions(self, reading: EvaluatedBlock) -> Floats:
         """Each person's largest part in any cell's size or squares. It is the same in all of their rows."""

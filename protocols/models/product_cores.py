@@ -86,6 +86,11 @@ def _highest_fourth_power(layout: MatrixLayout, mixing: Floats, reading: Evaluat
     return float(by_person(reading.block.persons, np.einsum("ij,ij->j", mixed, mixed) ** 2).max())
 
 
+def _highest_plain_power(layout: MatrixLayout, scales: Floats, reading: EvaluatedBlock) -> float:
+    """The same for columns that are only scaled, which takes far less arithmetic."""
+    return float(by_person(reading.block.persons, layout.matrix(reading).squared_lengths(scales) ** 2).max())
+
+
 class Core(NamedTuple):
     at: Integers
     """The positions of its columns."""
@@ -183,12 +188,16 @@ class CoreSearch:
     def _exceeds(self, core: Core, doubtful: Bools, sample: Floats, limit: float) -> bool:
         """Whether anyone's leverage in these directions is above the limit. Mostly a bound tells, with no products."""
         (mixing, left, right), directions, layout = core.products, core.directions[doubtful], self._layout(core.at)
-        scales = np.linalg.norm(mixing @ sample, axis=1)
-        scales[scales == 0] = 1
+        norms = np.linalg.norm([mixing @ sample, sample], axis=2)
+        scales, own_scales = np.where(norms == 0, 1, norms)
         gain = np.linalg.norm(directions * scales[left] * scales[right], 2) ** 2
-        lengths = functools.partial(_highest_fourth_power, layout, mixing / scales[:, None])
-        if all(gain * each <= limit for each in self._members.map(lengths, layout.block_rows())):
-            return False
+        stretch = np.linalg.norm(mixing * own_scales / scales[:, None], 2) ** 4
+        for factor, lengths in (
+            (gain * stretch, functools.partial(_highest_plain_power, layout, own_scales)),
+            (gain, functools.partial(_highest_fourth_power, layout, mixing / scales[:, None])),
+        ):
+            if all(factor * each <= limit for each in self._members.map(lengths, layout.block_rows())):
+                return False
         highest = functools.partial(core.products.highest_leverage, layout, directions)
         return not max(self._members.map(highest, _PRODUCTS_AT_ONCE // len(left))) <= limit
 
@@ -197,6 +206,8 @@ class CoreSearch:
         at, layout = np.delete(np.arange(size), run), MatrixLayout(self._columns[run])
         cells = np.concatenate(list(members.map(functools.partial(_cells, layout), _PRODUCTS_AT_ONCE)))
         counts = np.bincount(cells, minlength=run.stop - run.start + 1)
+        if ((counts > 0) & (counts <= self._few)).any():
+            return []  # the level's indicator is such a function
         of_level = np.split(np.flatnonzero(members.mask)[np.argsort(cells, kind="stable")], np.cumsum(counts)[:-1])
         largest = np.zeros_like(members.mask)
         largest[of_level[counts.argmax()]] = True
@@ -214,8 +225,16 @@ class CoreSearch:
                 raise _NoCore
             matrix, persons = self._read(at, rows)
             pending, wanted, mixed = [], wanted * 8, mixing @ matrix
-            for level, own in samples.items():
-                places = np.searchsorted(rows, own)
+            in_sample = [np.searchsorted(rows, own) for own in samples.values()]
+            plain = (
+                [None] * len(samples)
+                if persons is not None
+                else self._plain(at, products, mixed, in_sample, counts[list(samples)])
+            )
+            for (level, own), places, core in zip(samples.items(), in_sample, plain, strict=True):
+                if core:
+                    cores.append(core._replace(level=indicators[level]))
+                    continue
                 core, doubtful = self._peel(
                     at, products, mixed[:, places], _among(persons, places), counts[level], self._limit
                 )
@@ -227,20 +246,37 @@ class CoreSearch:
                     raise _NoCore
         return cores
 
+    def _plain(
+        self, at: Integers, products: _Products, values: Floats, places: Sequence[Integers], rows: Integers
+    ) -> list[Core | None]:
+        """For many samples of `values` at once: the core of `_peel`, if it sets nobody aside and has no doubt."""
+        lengths, bounds = np.array(list(map(len, places))), products.bounds(self._extents[at])
+        samples = np.zeros((len(places), len(values), lengths.max()))
+        for sample, own in zip(samples, places, strict=True):
+            sample[:, : len(own)] = values[:, own]
+        norms, strides = _norms(samples, bounds), np.maximum(rows, 1) / np.maximum(lengths, 1)
+        samples /= norms[..., None]
+        sizes, directions = _directions(samples)
+        highest = np.square(directions @ samples).sum(axis=1).max(axis=1, initial=0)
+        spread = (highest <= self._limit * strides) & (highest * self._few <= _SLACK)
+        spread &= (strides <= 1) | (((bounds / norms) ** 2).sum(axis=1) <= sizes[:, 0] * self._limit * strides / 2)
+        directions /= (norms * np.sqrt(strides)[:, None])[:, None]
+        return [
+            Core(at, products, own, bool(least > _EMPTY)) if clear else None
+            for own, least, clear in zip(directions, sizes[:, 0], spread, strict=True)
+        ]
+
     def _peel(
         self, at: Integers, products: _Products, sample: Floats, persons: Array | None, rows: int, limit: float
     ) -> tuple[Core | None, Bools]:
         """From a sample of so many `rows`: any core, and the directions in which the other rows need a look."""
-        bounds, norms = products.bounds(self._extents[at]), np.sqrt(np.einsum("ij,ij->i", sample, sample))
-        norms = np.where(norms > 0, norms, np.where(bounds > 0, bounds, 1))
+        norms = _norms(sample, bounds := products.bounds(self._extents[at]))
         sample, rows_of = sample / norms[:, None], by_person(persons, np.ones(sample.shape[1], np.intp))
         stride, core = max(rows, 1) / max(sample.shape[1], 1), np.ones(len(rows_of), np.bool_)
         for _ in range(self._few + 1):
             of_core = np.repeat(core, rows_of)
             own = sample if core.all() else sample[:, of_core]
-            sizes, axes = np.linalg.eigh(own @ own.T)
-            sizes = np.maximum(sizes, 0) + _RIDGE
-            directions = axes.T / np.sqrt(sizes)[:, None]
+            sizes, directions = _directions(own)
             leverages = _leverages(directions, sample, persons)
             if leverages.max(initial=0) > limit * stride:
                 return None, np.zeros(0, np.bool_)
@@ -257,6 +293,19 @@ class CoreSearch:
         if (doubtful := ((bounds / norms) ** 2).sum() > allowed).any():
             doubtful &= ~(products.bound_on_length(self._extents[at], norms) <= allowed)
         return Core(at, products, directions / (norms * math.sqrt(stride)), bool(sizes[0] > _EMPTY)), doubtful
+
+
+def _norms(samples: Floats, bounds: Floats) -> Floats:
+    """Of each product. One that is zero in a sample takes its bound."""
+    norms = np.sqrt(np.einsum("...j,...j->...", samples, samples))
+    return np.where(norms > 0, norms, np.where(bounds > 0, bounds, 1))
+
+
+def _directions(samples: Floats) -> tuple[Floats, Floats]:
+    """The squares along each axis of a sample, the least first, and the combinations whose squares add up to 1."""
+    sizes, axes = np.linalg.eigh(samples @ samples.mT)
+    sizes = np.maximum(sizes, 0) + _RIDGE
+    return sizes, axes.mT / np.sqrt(sizes)[..., None]
 
 
 def _strides(rows: int, wanted: int, products: int) -> Iterator[int]:

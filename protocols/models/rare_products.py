@@ -119,9 +119,8 @@ def _sketch(draws: Sequence[Array], last: int) -> Contribution:
 def _weighted_moments(layout: MatrixLayout, seed: int, reading: EvaluatedBlock) -> Floats:
     """Under each draw of weights with mean 0 and variance 1."""
     draws = np.random.default_rng([seed, 1 + int(reading.block.positions[0])])
-    plain = layout.matrix(reading).gram(None)
-    grams = [layout.matrix(reading).gram(weights) for weights in draws.uniform(0, 2, (_DRAWS, reading.size))]
-    return np.asarray((np.array(grams) - plain) * math.sqrt(3))
+    weights = draws.uniform(-math.sqrt(3), math.sqrt(3), (_DRAWS, reading.size))
+    return np.array(list(map(layout.matrix(reading).gram, weights)))
 
 
 # In integers, since a centre that is far from zero would take all the digits of a float.

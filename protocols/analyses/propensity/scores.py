@@ -31,7 +31,7 @@ class _Weigher:
         self._estimand = estimand
 
     def __call__(self, block: Block) -> Floats:
-        _, (eta, treatment, _) = self.fitted.at(EvaluatedBlock(block))
+        _, (eta, treatment, *_) = self.fitted.at(EvaluatedBlock(block))
         odds_of_other_arm: Floats = np.exp(eta * (1 - 2 * treatment))
         if self._estimand == "ATE":
             return 1 + odds_of_other_arm

@@ -20,12 +20,18 @@ class Outcomes(NamedTuple):
     eta: Floats
     response: Floats
     weights: Floats | None
+    flat: bool = False
+    """Whether η is the same in every row, so that the link is needed only once."""
 
     def weigh(self, working: Working) -> Working:
         return working if self.weights is None else Working(*(each * self.weights for each in working))
 
     def working(self, family: Family, shift: float = 0.0) -> Working:
-        return self.weigh(family.working(self.eta + shift if shift else self.eta, self.response))
+        eta = self.eta[:1] if self.flat else self.eta
+        working = family.working(eta + shift if shift else eta, self.response)
+        if self.flat:
+            working = Working(*(each if len(each) > 1 else each.repeat(len(self.eta)) for each in working))
+        return self.weigh(working)
 
 
 class Predictor:
@@ -38,7 +44,7 @@ class Predictor:
         self.layout, self._whitening = MatrixLayout(columns, centre, dense=whitening is not None), whitening
         self.kept, self.size, self.stratified = kept, len(kept), model.stratified
         self._response, self._weights, self.offset = model.response, model.weights, model.total_offset
-        self.noise = model.noise
+        self.noise, self._flat = model.noise, not (kept.any() or self.offset)
         extents = np.maximum(abs(model.low[kept] - centre), abs(model.high[kept] - centre))
         self.extents = extents if whitening is None else abs(whitening) @ extents
         """A bound on the size of each column of z."""
@@ -60,7 +66,7 @@ class Predictor:
 
     def matrix(self, reading: EvaluatedBlock) -> Matrix:
         matrix = self.layout.matrix(reading)
-        return matrix if self._whitening is None else Matrix(self._whitening @ matrix.dense)
+        return matrix if self._whitening is None else Matrix.of(self._whitening @ matrix.dense)
 
     def eta(self, reading: EvaluatedBlock, matrix: Matrix, coefficients: Floats, intercept: float = 0.0) -> Floats:
         eta = matrix.times(coefficients)
@@ -76,7 +82,7 @@ class Predictor:
         return reading.values(weights) if weights else None
 
     def outcomes(self, reading: EvaluatedBlock, eta: Floats) -> Outcomes:
-        return Outcomes(eta, reading.values(self._response), self.weights(reading))
+        return Outcomes(eta, reading.values(self._response), self.weights(reading), self._flat)
 
     def outcomes_at(self, coefficients: Floats, reading: EvaluatedBlock) -> Outcomes:
         return self.outcomes(reading, self.eta(reading, self.matrix(reading), coefficients))

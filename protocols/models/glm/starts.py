@@ -22,7 +22,7 @@ from protocols.models.basis import Basis
 from protocols.models.elimination import combine, dot, solve
 from protocols.models.families import Family
 
-_STEPS = 12
+_STEPS, _STEPS_OF_LEVEL = 12, 3
 _NODES = np.linspace(-7, 7, 29)
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 _LARGEST_GROWTH = 3.0  # of the multiple. Near separation, the equations have no root.
@@ -79,10 +79,12 @@ def _under_normality(
     variances[1] *= (variances[1] > 0) & (variances[1] < _LARGEST_VARIANCE)
     for _ in range(_STEPS if variances.any() else 0):
         deviations = np.sqrt(multiples**2 * variances[0] + variances[1])
-        means, slopes = (
-            each @ _WEIGHTS for each in family.link.inverse(levels[:, None] + deviations[:, None] * _NODES)
-        )
-        levels, multiples = levels + (mean - means) / slopes, np.minimum(1 / slopes, largest)
+        # The level settles first. If both moved at once, they would swing ever wider under a log link.
+        for _ in range(_STEPS_OF_LEVEL):
+            etas = levels[:, None] + deviations[:, None] * _NODES
+            means, slopes = (each @ _WEIGHTS for each in family.link.inverse(etas))
+            levels = levels + (mean - means) / slopes
+        multiples = np.minimum(1 / slopes, largest)
     return levels, multiples
 
 

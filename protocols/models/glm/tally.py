@@ -94,7 +94,7 @@ class Trial(NamedTuple):
         columns = matrix.sums(weight) if self.predictor.stratified else np.zeros(len(score))
         return _Sums(
             score,
-            matrix.gram(weight) if self.with_information else matrix.diagonal(weight),
+            matrix.gram(weight) if self.with_information else matrix.sums(weight, squared=True),
             columns,
             on_theta,
             np.array([[each.sum() for each in parts], [each @ each for each in parts]]),

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import smpc
-from protocols.models.product_cores import _Products
+from protocols.models.product_cores import CoreSearch, _Products
 from protocols.models.rare_products import RareProducts
 from tests.conftest import FORGETFUL
 from tests.support import cohort
@@ -80,6 +80,24 @@ def test_many_levels(is_secret, kept, secret):
     flagged = frame.index[(frame.ward == "w7") & (frame.a == 1)]
     frame.loc[flagged.difference(flagged[kept]), "a"] = 0
     assert is_secret(frame, "ward + a + x0 + x1") == secret
+
+
+def test_levels_that_are_judged_together_get_the_cores_that_they_would_get_alone(is_secret, monkeypatch):
+    plain, outcomes = CoreSearch._plain, set()
+
+    def compare(search, at, products, values, places, rows):
+        cores = plain(search, at, products, values, places, rows)
+        for core, own, size in zip(cores, places, rows, strict=True):
+            alone, doubtful = search._peel(at, products, values[:, own], None, size, search._limit)
+            outcomes.add(core is None)
+            if core:
+                assert core.complete == alone.complete and not doubtful.any()
+                np.testing.assert_allclose(*(each.directions.T @ each.directions for each in (core, alone)), atol=1e-6)
+        return cores
+
+    monkeypatch.setattr(CoreSearch, "_plain", compare)
+    assert not is_secret(people((4200,) * 3, (0, 0, 0), 2), "ward + a + x0 + x1")
+    assert outcomes == {False, True}
 
 
 @pytest.mark.parametrize("both", [1, 0])

@@ -33,9 +33,10 @@ def study(tmp_path_factory):
         visits=rng.poisson(np.exp(eta)),
         stays=rng.poisson(np.exp(eta + rng.normal(0, 0.4, len(WARDS))[wards])),
         rare=(rng.logistic(2 * eta + skewed) > 5) * 1,
+        bursts=rng.poisson(np.exp(eta / eta.std() * 1.1)),
         parted=(eta > 0) * 1,
     )
-    variables = dict.fromkeys([*NUMBERS, "skewed", "visits", "stays"], cohort.number())
+    variables = dict.fromkeys([*NUMBERS, "skewed", "visits", "stays", "bursts"], cohort.number())
     variables |= dict.fromkeys(["ill", "rare", "parted"], cohort.FLAG) | {"ward": cohort.category(*WARDS)}
     return cohort.deal(tmp_path_factory.mktemp("spared"), frame, variables)
 
@@ -98,6 +99,12 @@ def test_quick_rounds_change_no_result(members, monkeypatch, fields):
     expected = members.run("glm", **fields).model_dump(exclude={"job", "iterations"})
     make_information_dear(monkeypatch)
     assert_matches(members.run("glm", **fields).model_dump(), expected)
+
+
+def test_a_poisson_fit_with_strong_effects_starts_near_its_estimate(members, study):
+    fit = members.run("glm", formula=(formula := f"bursts ~ {TERMS}"), family="poisson")
+    assert_as_statsmodels(fit, study, formula, "poisson")
+    assert fit.iterations <= 3
 
 
 def test_quick_rounds_do_not_hide_separation(members, monkeypatch):
