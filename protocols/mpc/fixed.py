@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +26,9 @@ MASK_ROOM = STATISTICAL_BITS + 12
 GAIN_BITS = 12
 _ZERO_GROWTH = 10  # bits by which the "reciprocal" of zero can outgrow that of the smallest input
 _GUARD_BITS = 10
-_SCANNED_AT_ONCE = 512
+_SCANNED_AT_ONCE = 1024
 _PRODUCTS_OF_A_CALL = 256  # so many products cost as much as one more call on an array
+_Times = Callable[[Shared, Shared], Product]
 
 
 def room_needed(precision: int, span: int) -> int:
@@ -202,27 +203,27 @@ class FixedPoint:
     async def _rescale_each(self, arrays: Sequence[Product], high: int) -> list[Shared]:
         return unflatten(await self.rescale(flatten(arrays), self.precision, high), arrays)
 
-    async def running_products(self, factors: Shared, high: int = 1) -> Shared:
+    async def running_products(self, factors: Shared, high: int = 1, times: _Times = Shared.__mul__) -> Shared:
         """Along the last axis, for factors with `precision` fraction bits. Up to 2 log₂(length) hops.
 
-        The product of any run of them lies between ±2**high.
+        The product of any run of them lies between ±2**high. `times` may be another product that commutes.
         """
         length = factors.shape[-1]
         if length < 2 or factors.size <= _SCANNED_AT_ONCE:
-            return await self._scan(factors, high)
-        pairs = await self.multiply(factors[..., : length - 1 : 2], factors[..., 1::2], high)
-        odd = await self.running_products(pairs, high)
-        even = await self.multiply(odd[..., : (length - 1) // 2], factors[..., 2::2], high)
+            return await self._scan(factors, high, times)
+        pairs = await self.rescale(times(factors[..., : length - 1 : 2], factors[..., 1::2]), self.precision, high)
+        odd = await self.running_products(pairs, high, times)
+        even = await self.rescale(times(odd[..., : (length - 1) // 2], factors[..., 2::2]), self.precision, high)
         places = np.concatenate([[0], np.arange(1, length, 2), np.arange(2, length, 2)])
         return concatenate([factors[..., :1], odd, even], axis=-1)[..., np.argsort(places)]
 
-    async def _scan(self, factors: Shared, high: int) -> Shared:
+    async def _scan(self, factors: Shared, high: int, times: _Times) -> Shared:
         """As `running_products`, in half the hops and more products (Sklansky, 1960)."""
         places = np.arange(factors.shape[-1])
         for level in range(max(len(places) - 1, 0).bit_length()):
             later = places[places >> level & 1 == 1]
             before = factors[..., (1 << level) - 1 :: 2 << level].repeated((..., later >> level + 1))
-            grown = await self.multiply(factors[..., later], before, high)
+            grown = await self.rescale(times(factors[..., later], before), self.precision, high)
             sources = places.copy()
             sources[later] = len(places) + np.arange(len(later))
             factors = concatenate([factors, grown], axis=-1)[..., sources]

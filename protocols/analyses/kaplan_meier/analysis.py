@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from protocols.analyses.kaplan_meier.medians import medians
+from protocols.analyses.kaplan_meier.medians import HEADROOM, medians
 from protocols.analyses.kaplan_meier.restricted_mean import RestrictedMean
 from protocols.arrays import Bools
 from protocols.consortium.codebook import Codebook
@@ -243,15 +244,16 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             fixed, fit, counts = await self._weighted.estimate(party, shown)
         else:
             fixed = curves.arithmetic(party, people_bits)
-            field = field_with(2 * fixed.precision + people_bits + 24 + MASK_ROOM)
+            field = field_with(2 * fixed.precision + max(people_bits + 24, HEADROOM) + MASK_ROOM)
             by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field.bits))["counts"]
-            fit, counts = await curves.product_limit(fixed, by_time[0], by_time[1], people_bits), by_time[-2:]
+            estimate = functools.partial(self._estimate, fixed, by_time[0], by_time[1], people_bits)
+            (_, (fit, whole)), counts = await party.together(party.settle_flags, estimate), by_time[-2:]
         (shares["median"], exists), (shares["survival"], shares["variance"], bits) = await party.together(
-            lambda: self._medians(party, fixed, fit, counts, median, people_bits),
+            lambda: self._medians(party, fixed, fit, counts, median),
             lambda: curves.at_times(fixed, fit, steps.up_to, shown.estimates, people_bits),
         )
         if self._mean:
-            area, variance = await self._mean.estimate(fixed, fit)
+            area, variance = await self._mean.estimate(fixed, whole)
             shares["area"], shares["area variance"], _ = await curves.finish(
                 fixed, area * means, variance * means, people_bits
             )
@@ -259,16 +261,25 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         public = {"shown": (*shown, exists), "bits": bits, "means": means, "robust": robust}
         return Release(shares, public, suppressed=shown.hides or bool(self._mean and not means.all()))
 
+    async def _estimate(
+        self, fixed: FixedPoint, events: Shared, at_risk: Shared, people_bits: int
+    ) -> tuple[curves.Curve, curves.ProductLimit | None]:
+        """A restricted mean needs each time's part of the variance."""
+        if not self._mean:
+            return await curves.curve(fixed, events, at_risk, people_bits), None
+        whole = await curves.product_limit(fixed, events, at_risk, people_bits)
+        return await whole.curve(fixed), whole
+
     async def _medians(
-        self, party: Party, fixed: FixedPoint, fit: curves.ProductLimit, counts: Shared, tried: Bools, people_bits: int
+        self, party: Party, fixed: FixedPoint, fit: curves.Curve, counts: Shared, tried: Bools
     ) -> tuple[Shared, Bools]:
         """The interval would not allow for the noise in an approximate curve, which therefore has none."""
         level = None if party.approximation.estimates else self.request.conf_level
         exists = np.zeros((len(_MEDIANS) if level else 1, len(tried)), np.bool_)
         if not tried.any():
             return Shared.public(counts.field, np.zeros(exists.shape, object)), exists
-        own = curves.ProductLimit(*(each[tried] for each in fit))
-        found, exists[:, tried] = await medians(party, fixed, own, counts[:, tried], people_bits, level)
+        own = curves.Curve(fit.survival[tried], fit.spread[tried], fit.high)
+        found, exists[:, tried] = await medians(party, fixed, own, counts[:, tried], level)
         return found.spread(exists.shape, np.s_[:, tried]), exists
 
     def _claims(self, shown: Sequence[Any], means: Bools) -> Iterator[Claim]:

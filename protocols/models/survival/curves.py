@@ -11,8 +11,18 @@ from protocols.job.analysis import Released
 from protocols.job.party import Party
 from protocols.models.survival.groups import COPY_BITS
 from protocols.mpc.fixed import FixedPoint
-from protocols.mpc.shared import Shared, concatenate, stack
+from protocols.mpc.shared import Product, Shared, concatenate, stack
 from protocols.sharing.encoding import to_floats
+
+
+class Curve(NamedTuple):
+    """By line, with a leading column for the start, so that column j is after j points of the grid."""
+
+    survival: Shared
+    spread: Shared
+    """The variance of the estimate, divided by the estimate."""
+    high: int
+    """The exponent of two that bounds `spread`."""
 
 
 class ProductLimit(NamedTuple):
@@ -31,6 +41,10 @@ class ProductLimit(NamedTuple):
         """The variance of the logarithm of `survival`."""
         return running_sums(self.terms)
 
+    async def curve(self, fixed: FixedPoint, high: int = 1) -> Curve:
+        """With Greenwood's own `terms`, the spread is at most one."""
+        return Curve(self.survival, await fixed.multiply(self.survival, self.greenwood, high), high)
+
 
 def arithmetic(party: Party, people_bits: int) -> FixedPoint:
     """A variance can be as small as 1/n²."""
@@ -46,13 +60,30 @@ async def product_limit(fixed: FixedPoint, events: Shared, at_risk: Shared, peop
     return ProductLimit(over[0], over[1], curve, terms)
 
 
+async def curve(fixed: FixedPoint, events: Shared, at_risk: Shared, people_bits: int) -> Curve:
+    """As `ProductLimit.curve`, with half the reciprocals.
+
+    Where ε² = 0, the product of all (1 − h) + ε·h/n is S + ε·S·Σ d/(n(n − d)), so nothing is divided by n − d.
+    """
+    over = await fixed.reciprocal_of_counts(at_risk, people_bits)
+    hazard = await fixed.multiply(events, over, 1)
+    slopes = await fixed.multiply(hazard, over, 1)
+    factors = stack([(1 << fixed.precision) - _after_zero(hazard), _after_zero(slopes)])
+    both = await fixed.running_products(factors, 1, _dual_product)
+    return Curve(both[0], both[1], 1)
+
+
+def _dual_product(left: Shared, right: Shared) -> Product:
+    (value, slope), (by, by_slope) = left, right
+    return stack([by * value, by * slope + by_slope * value])
+
+
 async def at_times(
-    fixed: FixedPoint, fit: ProductLimit, up_to: Integers, shown: Bools, people_bits: int
+    fixed: FixedPoint, fit: Curve, up_to: Integers, shown: Bools, people_bits: int
 ) -> tuple[Shared, Shared, tuple[int, int]]:
     """As `finish`, for the estimates after so many points of the grid."""
     estimates = fit.survival[:, up_to] * shown
-    relative = await fixed.multiply(estimates, fit.greenwood[:, up_to], 28)
-    return await finish(fixed, estimates, await fixed.multiply(relative, estimates, 28), people_bits)
+    return await finish(fixed, estimates, await fixed.multiply(fit.spread[:, up_to], estimates, fit.high), people_bits)
 
 
 async def finish(

@@ -20,7 +20,6 @@ import numpy as np
 from pydantic import Field
 
 from protocols.arrays import Array, Bools, Floats, Integers
-from protocols.descriptive.ranks import rule
 from protocols.descriptive.ranks.search import comparable_counts
 from protocols.disclosure.groups import decide, fewest_people, group_sizes, largest_cap, occupied, screen, small
 from protocols.disclosure.history.claims import Claim
@@ -41,6 +40,7 @@ from protocols.models.survival.groups import COPY_BITS, Groups
 from protocols.models.survival.ladder import TABLE_TIMES, Candidates, Ladder, covered
 from protocols.models.survival.landmarks import ROUND_TIMES, between, choose_chains, events_by, latest, step_sizes
 from protocols.models.survival.risk_sets import Copies
+from protocols.mpc.comparison import Signs
 from protocols.mpc.membership import Run
 from protocols.mpc.shared import Shared
 from protocols.rows import Block
@@ -269,8 +269,11 @@ class Steps(Part):
             return [np.asarray(each.any(axis=2)) for each in await decide(party, "verdict: small groups", *tests)]
 
         covering = not self._given and len(groups) > 1 and party.policy.check_differencing
-        chain, (unsafe, few_leave) = await party.together(
-            lambda: chains(steps, np.tile(~end, (steps.shape[1], 1)), allow_empty=self._given and not thin), small_sides
+        chain, (unsafe, few_leave), self._fewer_rows = await party.together(
+            lambda: chains(steps, np.tile(~end, (steps.shape[1], 1)), allow_empty=self._given and not thin),
+            small_sides,
+            # For `counts` to open.
+            lambda: Signs(party.engine).secretly_negative(self._pooled["n"] - (1 << np.array(_ROW_BITS[:-1]))),
         )
         estimates = np.zeros((len(chain), len(tabled)), np.bool_)
         estimates[:, tabled], estimates[:, ~tabled] = chain[:, :-1], ~unsafe
@@ -340,7 +343,7 @@ class Steps(Part):
     async def counts(self, party: Party, shown: Shown) -> tuple[dict[str, Shared], int]:
         """Once the history has the job: the counts to release, and the bits of a bound on any sum of copies."""
         pooled, at_risk, shares = self._pooled, shown.at_risk, {}
-        people_bits = _ROW_BITS[(await rule.enough_people(party, pooled["n"], 1 << np.array(_ROW_BITS[:-1]))).sum()]
+        people_bits = _ROW_BITS[(await party.engine.reveal("verdict: ranks", self._fewer_rows) == 0).sum()]
         if party.approximation.affected:
             at_risk = at_risk | shown.about
             pooled = await party.sum(self.count_with_noise, groups=shown.groups, at_risk=at_risk)

@@ -164,8 +164,8 @@ class WeightedCurves(Part):
 
         return shown._replace(estimates=await merge_steps(shown.estimates, dominated))
 
-    async def estimate(self, party: Party, shown: Shown) -> tuple[FixedPoint, curves.ProductLimit, Shared]:
-        """The curves, whose `greenwood` is robust if the errors are to be, and the true events and numbers at risk."""
+    async def estimate(self, party: Party, shown: Shown) -> tuple[FixedPoint, curves.Curve, Shared]:
+        """The curves, whose `spread` is robust if the errors are to be, and the true events and numbers at risk."""
         fixed, scale = FixedPoint(party.engine, _PRECISION), await self._scale(party) if self.robust else 0
         field = field_with(2 * _PRECISION + _SUM_BITS + 32 + MASK_ROOM)
         arguments = {"shown": tuple(shown), "scale": scale, "robust": self.robust, "field_bits": field.bits}
@@ -176,15 +176,15 @@ class WeightedCurves(Part):
                 "Rescale them, or leave out the smallest with `where`."
             )
         sums = pooled["weights"]
+        if not self.robust:
+            return fixed, await curves.curve(fixed, sums[0], sums.sum(0), _SUM_BITS), pooled["counts"]
         fit = await curves.product_limit(fixed, sums[0], sums.sum(0), _SUM_BITS)
-        if self.robust:
-            squares, high = pooled["squares"], _SUM_BITS + 1
-            of_events = await fixed.multiply(squares[0], fit.over_at_risk, high)
-            of_others = await fixed.multiply(squares[1], fit.terms, high)
-            own = await fixed.multiply(of_events, fit.over_at_risk, 2) + await fixed.multiply(of_others, fit.terms, 2)
-            crossed = await fixed.multiply(fit.greenwood[:, :-1], of_events - of_others, high + 16)
-            fit = fit._replace(terms=own - 2 * crossed)
-        return fixed, fit, pooled["counts"]
+        squares, high = pooled["squares"], _SUM_BITS + 1
+        of_events = await fixed.multiply(squares[0], fit.over_at_risk, high)
+        of_others = await fixed.multiply(squares[1], fit.terms, high)
+        own = await fixed.multiply(of_events, fit.over_at_risk, 2) + await fixed.multiply(of_others, fit.terms, 2)
+        crossed = await fixed.multiply(fit.greenwood[:, :-1], of_events - of_others, high + 16)
+        return fixed, await fit._replace(terms=own - 2 * crossed).curve(fixed, 28), pooled["counts"]
 
     async def _scale(self, party: Party) -> int:
         """The power of two by which the sites multiply their weights."""

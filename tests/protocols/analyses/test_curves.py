@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import hypergeom
 
 import smpc
+from protocols.analyses.kaplan_meier import medians
 from tests.conftest import FORGETFUL
 from tests.support import r_survival, registry
 from tests.support.memory import MemoryConsortium
@@ -76,7 +77,9 @@ def test_round_times_are_merged_until_each_has_enough_events(study, memory):
 
 
 @needs_r
-def test_the_ends_of_a_curve_and_its_median_equal_r(tmp_path):
+@pytest.mark.parametrize("at_once", [0, 1000], ids=["by blocks", "at once"])
+def test_the_ends_of_a_curve_and_its_median_equal_r(tmp_path, monkeypatch, at_once):
+    monkeypatch.setattr(medians, "_TESTED_AT_ONCE", at_once)
     spread = [1, 2, 3, 4, 7, 8, 9, 10]
     arms = {
         "a: rests at one half, and ends at zero": (spread, [1] * 8),

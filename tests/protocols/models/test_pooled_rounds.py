@@ -41,9 +41,11 @@ def test_hops_of_a_fit_and_of_a_test(tmp_path):
     consortium = MemoryConsortium(study := write(tmp_path, 0.5), FORGETFUL)
     fit = Run().ask(consortium, {"analysis": "cox", "formula": FORMULA})
     assert_fitted(fit.result, study)
-    assert fit.hops <= 95 + 27 * (fit.result.iterations - 1)
+    assert fit.hops <= 85 + 26 * (fit.result.iterations - 1)
     test = Run().ask(consortium, {"analysis": "log_rank", "formula": "Surv(months, died) ~ treated"})
     assert test.result.df == 1 and test.hops <= 52
+    curve = Run().ask(consortium, {"analysis": "kaplan_meier", "formula": "Surv(months, died) ~ 1", "times": [9]})
+    assert curve.result.groups[0].median_high and curve.hops <= 75
 
 
 def test_a_round_that_outgrows_its_ranges_is_asked_for_again(tmp_path, monkeypatch):
@@ -121,7 +123,7 @@ def test_a_late_tie_that_holds_much_of_its_risk_set_costs_no_further_round(tmp_p
     (expected,) = ask_r(study, {0: f"describe({formula})"}, r_survival.COX).values()
     assert_matches(fit.result.model_dump(), expected, 5e-7)
     assert fit.result.log_likelihood == pytest.approx(expected["log_likelihood"], rel=1e-11)
-    assert fit.hops <= 125 + 27 * (fit.result.iterations - 1)
+    assert fit.hops <= 112 + 26 * (fit.result.iterations - 1)
 
 
 @pytest.mark.parametrize("sites", [3, 12])
