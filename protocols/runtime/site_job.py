@@ -27,6 +27,7 @@ from protocols.runtime.stages import Stage, knowing
 from protocols.sharing import shamir
 from protocols.sharing.blur import blurring
 from protocols.sharing.encoding import FLAGS, flags
+from protocols.sharing.field import Field
 
 if TYPE_CHECKING:
     from protocols.paillier.uploads import Uploader
@@ -144,15 +145,21 @@ class SiteJob(Site):
 
     def _share(self, contributions: Shares, names: Collection[str], number: int, digest: bytes) -> dict[str, Answer]:
         committee, threshold = self.terms.committee, self._definition.manifest.threshold
-        vectors = {}
+        by_field: dict[Field, dict[str, Array]] = {}
         for name in names:
-            contribution = contributions[name]
-            field, fraction_bits = contribution.encoding.field, contribution.encoding.fraction_bits
-            shares = shamir.split_to_bytes(field, elements := contribution.elements, threshold, len(committee))
-            shape = elements.shape
-            vectors[name] = [
-                Vector(field=field.bits, fraction_bits=fraction_bits, shape=shape, content=each) for each in shares
-            ]
+            by_field.setdefault(contributions[name].encoding.field, {})[name] = contributions[name].elements
+        vectors: dict[str, list[Vector]] = {name: [] for name in names}
+        for field, arrays in by_field.items():
+            # Most arrays are short, and cost little more to split together than one does alone.
+            secrets = field.concatenate([each.reshape(-1) for each in arrays.values()])
+            shares, end = shamir.split_to_bytes(field, secrets, threshold, len(committee)), 0
+            for name, elements in arrays.items():
+                span = slice(end, end := end + elements.size * field.width)
+                fraction_bits = contributions[name].encoding.fraction_bits
+                vectors[name] = [
+                    Vector(field=field.bits, fraction_bits=fraction_bits, shape=elements.shape, content=each[span])
+                    for each in shares
+                ]
         flag_names = tuple(name for name, contribution in contributions.items() if contribution.encoding == FLAGS)
         return {
             party: Answer(
