@@ -115,18 +115,15 @@ class Quantiles(SumSet):
     async def start_beside(self, party: Party, guards: Callable[[Pooled], Awaitable[_Found]]) -> _Found:
         """Gathers the survey's sums for `guards`. Meanwhile it begins in secret, as if the answer will be exact."""
         pooled, steps = await party.sum(self.survey.add_up), []
-        self._rows, everyone = pooled[self.key("rows")], np.ones(self.shape[:2], np.bool_)
-
-        async def count() -> None:
-            too_few = await self._too_few(party, everyone, np.full(everyone.size, party.policy.min_count))
-            self._started = too_few.reshape(*self.shape)
-
+        self._rows = pooled[self.key("rows")]
         if self._search.starts_early:
-            a, b = self._ratios(moved=False)
-            steps = [count, *self._search.first_steps(party, pooled, _neighbours((self._rows[..., None] - 1) * a, b))]
-        found: _Found = (await party.together(lambda: guards(pooled), *steps))[0]
-        if party.approximation.affected:
-            self._started = None
+            (a, b), rows = self._ratios(moved=False), self._rows[..., None]
+            margins = rows - rule.people_needed_for_each(party.policy.min_count, self._probs)
+            steps = self._search.first_steps(party, pooled, _neighbours((rows - 1) * a, b), margins)
+        results = await party.together(lambda: guards(pooled), *steps)
+        if steps and not party.approximation.affected:
+            (self._started,) = results[1]
+        found: _Found = results[0]
         return found
 
     def shown_claims(self, shown: Bools) -> Iterator[Claim]:
@@ -148,7 +145,7 @@ class Quantiles(SumSet):
             return
         apart = await self._spacings(party, everyone := np.ones(self.shape[:2], np.bool_))
         too_few = await self._too_few(party, everyone, apart)
-        if not (await party.verdicts(_VERDICT, too_few.reshape(1, -1).sum(1)))[0].all():
+        if not (await party.engine.are_zero(_VERDICT, too_few.reshape(1, -1).sum(1)))[0].all():
             needed = rule.people_needed(party.policy, self._probs, int(apart.max()))
             many = "more rows" if self.plan.codebook.several_rows else f"at least {needed:,} people"
             raise Refused(

@@ -9,6 +9,10 @@ secret, and open it only if it holds more values than a short list takes, which 
 next range. Otherwise they learn only that the part is short of that. The sites share the lists of every part, padded,
 and the parties pick the right part and the right value in secret. So nobody sees a range with less than a safe group.
 
+A quantile lies between two neighbouring ranks. Among a few sites, only the lower is narrowed down. Each site's list
+then ends with its first value beyond the part, and the upper rank is picked from the same lists. Those last values must
+be compared with each other, so among many sites it is cheaper to search for each rank by itself.
+
 The first counts do not depend on the guards' verdicts. So in a search for a few hundred ranks or fewer, they come with
 the guards' own, and the parties take the first secret step while they check those. That step is dropped if the ranks
 then get noise.
@@ -26,24 +30,28 @@ import numpy as np
 
 from protocols.arrays import Array, Bools, Integers
 from protocols.consortium.policy import Policy
+from protocols.descriptive.ranks.scales import AllFloats
 from protocols.descriptive.ranks.selection import (
     COUNT_BITS,
     END,
+    NUMBER,
     LookUp,
     Ranks,
     first_reached,
     from_list,
+    negative,
     pooled_list,
 )
 from protocols.descriptive.ranks.sorted_values import CutValues, RankedVariable, SortedValues
 from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
-from protocols.mpc.comparison import is_negative
+from protocols.mpc.comparison import is_negative, random_bits
 from protocols.mpc.engine import Engine
 from protocols.mpc.search import widen
 from protocols.mpc.shared import Shared, concatenate, stack
 from protocols.sharing.encoding import Contribution, Encoding
+from protocols.sharing.field import NARROW
 
 PATH = "search path"
 # The narrow field, with no room reserved for the largest consortium: `comparable_counts` makes it for the actual one.
@@ -56,6 +64,7 @@ _PARTS_IN_ALL, _FEWEST_PARTS, _MOST_PARTS = 1536, 16, 64
 _LOOKED_UP_IN_ALL, _SHORTEST_LOOKED_UP, _LONGEST_LOOKED_UP = 1 << 19, 1 << 7, 1 << 13
 # A value that many sites have is on each one's list. A list's comparisons grow with the square of its length.
 _MOST_SITES_LISTED, _LONGEST_LIST = 8, 64
+_MOST_SITES_FOLLOWING = 6
 _MOST_STARTED_EARLY = 512  # ranks. Those of groups that turn out to be empty or hidden are wasted work.
 
 
@@ -87,7 +96,7 @@ class OrderSearch(Part):
     """A range is a row of four integers: the column, the cell, and the numbers of its least and greatest value."""
 
     def __init__(self, plan: Plan, columns: Sequence[RankedVariable], cells: int, ranks: int) -> None:
-        """For so many ranks in each cell of each column. Flat arrays of ranks run in that order."""
+        """For so many ranks in each cell of each column, in pairs. Flat arrays of ranks run in that order."""
         super().__init__(plan)
         self._columns, self._sorted, self._shape = columns, SortedValues(columns), (len(columns), cells, ranks)
         whole = [(at, cell, *each.scale.ends) for at, each in enumerate(columns) for cell in range(cells)]
@@ -97,6 +106,11 @@ class OrderSearch(Part):
         self.starts_early = 0 < count <= _MOST_STARTED_EARLY and not plan.codebook.several_rows
         narrowed = max(ranks * int(self._long.sum()), 1)
         self._parts = min(max(_PARTS_IN_ALL // narrowed, _FEWEST_PARTS), _MOST_PARTS)
+
+    def _together(self, sites: int) -> int:
+        """How many ranks share a range. A grid's narrowed range is looked up, which needs each rank to be within it."""
+        floats = all(isinstance(self._columns[at].scale, AllFloats) for at in self._whole[self._long, 0])
+        return 2 if floats and sites <= _MOST_SITES_FOLLOWING else 1
 
     def _too_long(self, ranges: Integers, ranks: int) -> Bools:
         """To be looked up whole, in a search for so many ranks."""
@@ -118,10 +132,13 @@ class OrderSearch(Part):
 
     # At a site
 
-    def _cut(self, site: Site, ranges: Integers, parts: int, listed: int) -> Iterator[tuple[int, Integers, CutValues]]:
-        """The ranges come in order of their columns."""
+    def _cut(
+        self, site: Site, ranges: Integers, parts: int, listed: int, *, beyond: bool = False
+    ) -> Iterator[tuple[int, Integers, CutValues]]:
+        """The ranges come in order of their columns. With `beyond`, a last part holds all greater values."""
         for at, own in itertools.groupby(ranges.tolist(), lambda each: each[0]):
-            asked = [(each[1], self._cuts(each, parts)) for each in own]
+            end = np.array(self._columns[at].scale.ends[1:] * beyond, np.int64)
+            asked = [(each[1], np.append(self._cuts(each, parts), end)) for each in own]
             for (_, cuts), found in zip(asked, self._sorted.cut(site, at, asked, listed), strict=True):
                 yield at, cuts, found
 
@@ -133,10 +150,9 @@ class OrderSearch(Part):
         """For `first_steps`."""
         if not self.starts_early:
             return {}
-        shares, listed = (
-            self._counts_of_values(site, self._whole[~self._long]),
-            _listed(site.policy, len(site.terms.sites)),
-        )
+        groups = self._whole[:, 1] < self._columns[0].partition.size  # the parties add these up for everyone's
+        shares = self._counts_of_values(site, self._whole[~self._long & groups])
+        listed = _listed(site.policy, len(site.terms.sites))
         return shares | (self.count_parts(site, self._whole[self._long], listed) if self.may_narrow else {})
 
     @site_step
@@ -155,39 +171,49 @@ class OrderSearch(Part):
         A list counts its numbers from the start of its part, which makes them shorter to compare.
         """
         lists = np.zeros((len(sparse), self._parts, listed + 1, END + 1), object)
-        for own, (at, cuts, found) in zip(lists, self._cut(site, sparse, self._parts, listed), strict=True):
+        for own, (at, cuts, found) in zip(
+            lists, self._cut(site, sparse, self._parts, listed, beyond=True), strict=True
+        ):
             parts, places = found.places(cuts)
-            numbers = found.values.astype(object) - cuts[parts] - 1
-            own[parts, places, :END] = np.column_stack(
-                [numbers, self._columns[at].scale.segments(found.values), found.rows]
-            )
-            own[np.arange(self._parts), np.bincount(parts, minlength=self._parts), END] = 1
-        shares = self._counts_of_values(site, short)
-        return shares | ({"lists": Contribution(_NUMBERS, lists[:, :, :-1])} if lists.size else {})
+            values = np.column_stack([found.values, self._columns[at].scale.segments(found.values), found.rows])
+            inner, following = parts < self._parts, found.values.searchsorted(cuts[1:-1], "right")
+            followed = np.flatnonzero(following < len(values))
+            for part, place, taken in ((parts[inner], places[inner], inner), (followed, listed, following[followed])):
+                own[part, place, :END] = values[taken].astype(object)
+                own[part, place, NUMBER] -= cuts[part].astype(object) + 1
+            own[np.arange(self._parts), np.bincount(parts[inner], minlength=self._parts), END] = 1
+        lists = lists[:, :, : listed - 1 + self._together(len(site.terms.sites))]
+        return self._counts_of_values(site, short) | ({"lists": Contribution(_NUMBERS, lists)} if lists.size else {})
 
     # At the parties
 
-    def first_steps(self, party: Party, pooled: Pooled, ranks: Ranks) -> Sequence[Callable[[], Awaitable[None]]]:
-        """To run side by side, and beside the guards. They open nothing but masked values."""
-        by_cell = ranks.reshape(-1, self._shape[2])
+    def first_steps(
+        self, party: Party, pooled: Pooled, ranks: Ranks, margins: Shared
+    ) -> list[Callable[[], Awaitable[list[Shared]]]]:
+        """To run side by side, and beside the guards. They open nothing but masked values.
 
-        async def look_up() -> None:
-            short, cells = self._whole[~self._long], self._shape[1]
+        The first also gives which of some other differences of counts are negative.
+        """
+        by_cell, together = ranks.reshape(-1, self._shape[2]), self._together(party.sites)
+
+        async def look_up(*also: Shared) -> list[Shared]:
+            short, (_, cells, _), groups = self._whole[~self._long], self._shape, self._columns[0].partition.size
             sizes, own = _lengths(short[::cells]).tolist(), by_cell.take(~self._long).reshape(-1, *self._shape[1:])
-            ends = (cells * each for each in itertools.accumulate(sizes))
-            tables = [
-                (pooled["up to each value"][end - cells * size : end].reshape(cells, size), own.take(at))
-                for at, (size, end) in enumerate(zip(sizes, ends, strict=True))
-            ]
+            tables, ends = [], (groups * each for each in itertools.accumulate(sizes))
+            for at, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+                counts = pooled["up to each value"][end - groups * size : end].reshape(groups, size)
+                tables.append((concatenate([counts, counts.sum(0)[None]])[:cells], own.take(at)))
             self._first_look_up = LookUp(tables)
-            await self._first_look_up.descend(party.engine)
+            return await self._first_look_up.descend(party.engine, *also)
 
-        async def choose() -> None:
-            which = np.repeat(np.arange(self._long.sum()), self._shape[2])
+        async def choose(*also: Shared) -> list[Shared]:
+            which = np.repeat(np.arange(self._long.sum()), self._shape[2] // together)
             own, listed = by_cell.take(self._long).reshape(-1), _listed(party.policy, party.sites)
-            self._first_choice = await _choose(party, pooled, which, own, listed)
+            self._first_choice, signs = await _choose(party, pooled, which, own.take(np.s_[::together]), listed, *also)
+            return signs
 
-        return [look_up] * (not self._long.all()) + [choose] * self.may_narrow
+        first, *other = [choose] * self.may_narrow + [look_up] * (not self._long.all())
+        return [lambda: first(margins), *other]
 
     async def find(self, party: Party, ranks: Ranks, wanted: Bools, safe_rows: int, *, started: bool) -> Shared:
         """By attribute of `selection`, the value at each rank that is `wanted`. `safe_rows` hold a safe group.
@@ -196,44 +222,65 @@ class OrderSearch(Part):
         """
         await party.require_guards()
         ranges, long = self._whole.repeat(self._shape[2], axis=0), self._long.repeat(self._shape[2])
-        rest = wanted & long if started else wanted
-        first = self._first_choice.take(wanted[long]) if started and rest.any() else None
+        rest, together = wanted & long if started else wanted, self._together(party.sites)
+        first = self._first_choice.take(wanted[long][::together]) if started and rest.any() else None
         listed, count = _listed(party.policy, party.sites, safe_rows), int(wanted.sum())
+
+        async def search() -> Shared:
+            own = ranks.take(rest).reshape(-1, together)
+            return await self._search(party, ranges[rest][::together], own, count, listed, first)
 
         async def look_up() -> Shared:
             return (await self._looked_up(party.engine, self._first_look_up, ranges[~long]))[:, wanted[~long]]
 
-        tasks = [lambda: self._search(party, ranges[rest], ranks.take(rest), count, listed, first), look_up]
         sought = [np.flatnonzero(each) for each in (rest, wanted & ~rest)]
-        found: list[Shared] = await party.together(*itertools.compress(tasks, map(len, sought)))
+        found: list[Shared] = await party.together(*itertools.compress([search, look_up], map(len, sought)))
         return concatenate(found, axis=1)[:, np.argsort(np.concatenate(sought))]
 
-    async def _search(
+    async def _narrow(
         self, party: Party, ranges: Integers, ranks: Ranks, count: int, listed: int, first: _Choice | None
-    ) -> Shared:
-        """Narrows the ranges until each is short or sparse, and then closes in."""
-        sparse, stops, engine = np.zeros(len(ranges), np.bool_), [], party.engine
-        while (active := np.flatnonzero(self._too_long(ranges, count) & ~sparse)).size:
+    ) -> list[tuple[Integers, _Choice]]:
+        """Changes the ranges until each is short or sparse. Returns the sparse ones' places and choices."""
+        stops, active = [], np.flatnonzero(self._too_long(ranges, count))
+        while active.size:
             party.progress("searching for quantiles")
             if first:
                 choice, first = first.take(active), None
             else:
                 distinct, which = np.unique(ranges[active], axis=0, return_inverse=True)
                 pooled = await party.sum(self.count_parts, ranges=distinct, listed=listed)
-                choice = await _choose(party, pooled, which.ravel(), ranks.take(active), listed)
-            opened = await engine.reveal(PATH, choice.full) == 1
-            for row, part in zip(active[opened.any(axis=1)], np.nonzero(opened)[1], strict=True):
-                ranges[row, 2:] = self._cuts(ranges[row].tolist(), self._parts)[part : part + 2] + np.array([1, 0])
-            sparse[active] = stop = ~opened.any(axis=1)
+                choice, _ = await _choose(party, pooled, which.ravel(), ranks.take((active, 0)), listed)
+            opened = await party.engine.reveal(PATH, choice.full) == 1
+            stop = ~opened.any(axis=1)
             stops.append((active[stop], choice.take(stop)))
+            for row, part in zip(active := active[~stop], np.nonzero(opened)[1], strict=True):
+                ranges[row, 2:] = self._cuts(ranges[row].tolist(), self._parts)[part : part + 2] + np.array([1, 0])
+            if ranks.denominators.shape[1] == 1:  # or the upper rank may lie beyond the range, and only lists reach it
+                active = active[self._too_long(ranges[active], count)]
+        return stops
+
+    async def _search(
+        self, party: Party, ranges: Integers, ranks: Ranks, count: int, listed: int, first: _Choice | None
+    ) -> Shared:
+        """Narrows each range for the first of its row of ranks, and then closes in on them all."""
+        engine, together = party.engine, ranks.denominators.shape[1]
+        bits = int(self._too_long(ranges, count).sum()), self._parts
+        stops, *masks = await party.together(
+            lambda: self._narrow(party, ranges, ranks, count, listed, first),
+            *[lambda: random_bits(engine, bits, NARROW, _COUNTS.field)] * bool(bits[0]),
+        )
+        stopped = np.concatenate([np.zeros(0, np.intp), *(each for each, _ in stops)])
+        sparse = np.isin(np.arange(len(ranges)), stopped)
+
+        async def widened() -> Shared:
+            narrow = concatenate([each.chosen for _, each in stops])
+            return await widen(engine, narrow, _COUNTS.field, [each[: len(narrow)] for each in masks[0]])
 
         short, which_short = np.unique(ranges[~sparse], axis=0, return_inverse=True)
-        stopped = np.concatenate([np.zeros(0, np.intp), *(each for each, _ in stops)])
         distinct, which = np.unique(ranges[stopped], axis=0, return_inverse=True)
         pooled, *chosen = await party.together(
             lambda: party.sum(self.close_in, short=short, sparse=distinct, listed=listed),
-            *[lambda: widen(engine, concatenate([each.chosen for _, each in stops]), _COUNTS.field)]
-            * bool(stopped.size),
+            *[widened] * bool(stopped.size),
         )
         sizes, starts = short[:, 3] - short[:, 2] + 1, np.zeros(len(ranges), np.intp)
         starts[~sparse] = (np.cumsum(sizes) - sizes)[which_short.ravel()]
@@ -244,19 +291,20 @@ class OrderSearch(Part):
         def table(batch: Integers) -> tuple[Shared, Ranks]:
             last = (ranges[batch, 3] - ranges[batch, 2])[:, None]
             places = starts[batch, None] + np.minimum(np.arange(last.max() + 1), last)
-            return pooled["up to each value"][places], ranks.take(batch[:, None])
+            return pooled["up to each value"][places], ranks.take(batch)
 
         tasks = []
         if batches:
-            look_up = LookUp(list(map(table, batches)))
-            tasks.append(functools.partial(self._looked_up, engine, look_up, ranges[np.concatenate(batches)]))
+            look_up, own = LookUp(list(map(table, batches))), ranges[np.concatenate(batches)]
+            tasks.append(functools.partial(self._looked_up, engine, look_up, own.repeat(together, axis=0)))
         if stopped.size:
             lists, below = pooled.each("lists")[:, which.ravel()], concatenate([each.below for _, each in stops])
             tasks.append(
                 functools.partial(self._pick, engine, ranges[stopped], ranks.take(stopped), lists, chosen[0], below)
             )
         found: list[Shared] = (await party.together(party.settle_flags, *tasks))[1:]
-        return concatenate(found, axis=1)[:, np.argsort(np.concatenate([*batches, stopped]))]
+        by_range = concatenate([each.reshape(END, -1, together) for each in found], axis=1)
+        return by_range[:, np.argsort(np.concatenate([*batches, stopped]))].reshape(END, -1)
 
     async def _looked_up(self, engine: Engine, look_up: LookUp, ranges: Integers) -> Shared:
         places, rows = await look_up.finish(engine)
@@ -270,11 +318,14 @@ class OrderSearch(Part):
         sites, count, parts, *rest = lists.shape
         by_part = lists.rearranged(lambda each: np.moveaxis(each, 0, 2).reshape(count, parts, -1))
         own = (await engine.reduce(chosen[:, None] @ concatenate([by_part, below[..., None]], axis=2)))[:, 0]
-        values = await pooled_list(
-            engine, own[:, :-1].rearranged(lambda each: each.reshape(count, sites, *rest).swapaxes(0, 1))
-        )
-        found = await from_list(engine, ranks, values, int(np.diff(cuts).max()).bit_length(), own[:, -1])
-        return concatenate([found[:1] + (chosen * (cuts[:, :-1] + 1)).sum(1), found[1:]])
+        by_site = own[:, :-1].rearranged(lambda each: each.reshape(count, sites, *rest).swapaxes(0, 1))
+        followed = ranks.denominators.shape[1] - 1
+        values = await pooled_list(engine, by_site[:, :, : rest[0] - followed])
+        later = by_site[: sites * followed, :, -1].rearranged(lambda each: each.swapaxes(0, 1))
+        ends = np.array([self._columns[at].scale.ends[1] for at in ranges[:, 0]], object)
+        longest = (ends - cuts[:, 0] if followed else np.diff(cuts)).max()
+        found = await from_list(engine, ranks, values, later, int(longest).bit_length(), own[:, -1])
+        return concatenate([found[:1] + (chosen * (cuts[:, :-1] + 1)).sum(1)[:, None], found[1:]])
 
 
 def _lengths(ranges: Integers) -> Array:
@@ -282,12 +333,14 @@ def _lengths(ranges: Integers) -> Array:
     return np.asarray(ranges[:, 3].astype(object) - ranges[:, 2] + 1)
 
 
-async def _choose(party: Party, pooled: Pooled, which: Integers, ranks: Ranks, listed: int) -> _Choice:
-    """From what `count_parts` gave. `which` has each rank's range."""
+async def _choose(
+    party: Party, pooled: Pooled, which: Integers, ranks: Ranks, listed: int, *margins: Shared
+) -> tuple[_Choice, list[Shared]]:
+    """From what `count_parts` gave. `which` has each rank's range. Also finds which `margins` are negative."""
     counts = pooled["up to each cut"][which]
-    reached, full = await party.together(
-        lambda: is_negative(party.engine, ranks.shortfall(counts[:, 1:-1]), ranks.bits),
+    (reached, *signs), full = await party.together(
+        lambda: negative(party.engine, [ranks.shortfall(counts[:, 1:-1]), *margins], ranks.bits),
         lambda: is_negative(party.engine, listed - pooled["distinct"], (party.sites * (listed + 1)).bit_length()),
     )
     chosen = first_reached(reached)
-    return _Choice(chosen, await party.engine.multiply(chosen, full.repeated(which)), counts[:, :-1])
+    return _Choice(chosen, await party.engine.multiply(chosen, full.repeated(which)), counts[:, :-1]), signs

@@ -13,6 +13,7 @@ from protocols.arrays import Array
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Shared, concatenate, flatten, stack, unflatten
+from protocols.sharing.field import NARROW, Field
 
 COUNT_BITS = 30
 NUMBER, SEGMENT, ROWS, END = range(4)
@@ -44,6 +45,11 @@ class Ranks(NamedTuple):
         return self.thresholds[..., None] - counts * self.denominators[..., None]
 
 
+async def negative(engine: Engine, arrays: Sequence[Shared], bits: int, field: Field = NARROW) -> list[Shared]:
+    """For several arrays at once, since a few hundred comparisons cost little more than one."""
+    return unflatten(await is_negative(engine, flatten(arrays), bits, field), arrays)
+
+
 def first_reached(reached: Shared) -> Shared:
     """A 1 for the part that holds the rank, from whether the end of each part but the last reaches it."""
     never = Shared.public(reached.field, np.zeros((*reached.shape[:-1], 1), np.int64))
@@ -72,22 +78,23 @@ class LookUp:
         affordable = (each for each in range(1, _MOST_LEVELS) if comparisons(each) <= _COMPARISONS_IN_ALL)
         self._levels = next(affordable, _MOST_LEVELS)
 
-    async def descend(self, engine: Engine) -> None:
-        """One level."""
+    async def descend(self, engine: Engine, *margins: Shared) -> list[Shared]:
+        """One level. Returns which of some other differences of counts are negative."""
         blocks = []
         for counts in self._counts:
             length = counts.shape[1]
             width = math.ceil(length / _parts(length, self._levels))
             blocks.append(counts[:, np.minimum(np.arange(0, length, width)[:, None] + np.arange(width), length - 1)])
         short = [ranks.shortfall(each[:, None, :-1, -1]) for each, ranks in zip(blocks, self._ranks, strict=True)]
-        reached = await is_negative(engine, flatten(short), max(each.bits for each in self._ranks), short[0].field)
-        chosen = list(map(first_reached, unflatten(reached, short)))
+        signs = await negative(engine, [*short, *margins], max(each.bits for each in self._ranks), short[0].field)
+        chosen = list(map(first_reached, signs[: len(short)]))
         products = [own @ each for own, each in zip(chosen, blocks, strict=True)]
         for at, counts in enumerate(unflatten(await engine.reduce(flatten(products)), products)):
             parts, width = blocks[at].shape[1:]
             self._places[at] += (chosen[at] * (width * np.arange(parts))).sum(2).reshape(-1)
             self._counts[at], self._ranks[at] = counts.reshape(-1, width), self._ranks[at].reshape(-1, 1)
         self._levels -= 1
+        return signs[len(short) :]
 
     async def finish(self, engine: Engine) -> tuple[Shared, Shared]:
         """Each rank's place in its table, and the count there."""
@@ -110,20 +117,23 @@ async def pooled_list(engine: Engine, lists: Shared) -> Shared:
     return lists[0]
 
 
-async def from_list(engine: Engine, ranks: Ranks, values: Shared, bits: int, below: Shared) -> Shared:
-    """The value at each rank, by attribute, from unordered `values` by rank, place and attribute.
+async def from_list(engine: Engine, ranks: Ranks, values: Shared, later: Shared, bits: int, below: Shared) -> Shared:
+    """By attribute, the value at each of a list's row of ranks. `values` run by list, place and attribute, in no order.
 
-    Their numbers are from 0 to below 2**bits − 1, and `below` rows come before them all. Every two values are compared,
-    and equal ones stay in the order of their places.
+    `below` rows come before them all, and the `later` ones after. Numbers are from 0 to below 2**bits − 1. Every two
+    values of a kind are compared, and equal ones stay in the order of their places.
     """
+    length, values = values.shape[1], concatenate([values, later], axis=1)
     size, numbers, rows = values.shape[1], values[..., NUMBER], values[..., ROWS]
-    first, second = np.triu_indices(size, 1)
+    places = np.arange(size)
+    alike = np.equal.outer(places < length, places < length)
+    first, second = np.nonzero(np.triu(alike, 1))
     in_order = await is_negative(engine, numbers[:, first] - numbers[:, second] - 1, bits, values.field)
-    pairs, sides = np.zeros((size, size), np.intp), np.sign(np.subtract.outer(np.arange(size), np.arange(size)))
+    pairs, sides = np.zeros((size, size), np.intp), np.sign(np.subtract.outer(places, places))
     pairs[first, second] = pairs[second, first] = np.arange(len(first))
-    no_later = in_order[:, pairs] * sides + (sides <= 0) * 1
+    no_later = in_order[:, pairs] * (sides * alike) + np.where(alike, sides <= 0, sides > 0) * 1
     up_to = await engine.reduce((no_later * rows[:, None]).sum(2)) + below[:, None]
-    both = ranks.shortfall(concatenate([up_to, up_to - rows], axis=1))
+    both = ranks.shortfall(concatenate([up_to, up_to - rows], axis=1)[:, None])
     reached = await is_negative(engine, both, ranks.bits, values.field)
-    attributes = stack([numbers, values[..., SEGMENT], up_to])
-    return await engine.reduce((attributes * (reached[:, :size] - reached[:, size:])).sum(2))
+    attributes = stack([numbers, values[..., SEGMENT], up_to])[:, :, None]
+    return await engine.reduce((attributes * (reached[..., :size] - reached[..., size:])).sum(3))

@@ -1,6 +1,7 @@
 """At a site: how many of a group's values lie up to each cut, and the first few distinct values between the cuts.
 
-Values are their numbers on the variable's scale. Each block of rows is sorted by itself, and the blocks' answers merge.
+Values are their numbers on the variable's scale. Unless they can all be kept, each block of rows is sorted by itself,
+and the blocks' answers merge.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from protocols.job.site import Site
 from protocols.rows import Block
 
 _VALUES_KEPT, _BLOCK_ROWS = 1 << 24, 1 << 17
+_NOBODY = np.zeros(0, np.int64)
 Asked = Sequence[tuple[int, Integers]]
 """Cells, each with its rising cuts. A part runs from above one cut up to the next."""
 
@@ -56,10 +58,13 @@ def _cut(ordered: Integers, cuts: Integers, listed: int) -> CutValues:
         following = ordered.searchsorted(values[-1], "right")
         rows.append(following - starts)
         starts = following
-    return CutValues(up_to, np.concatenate(values), np.concatenate(rows))
+    order = (found := np.concatenate(values)).argsort()
+    return CutValues(up_to, found[order], np.concatenate(rows)[order])
 
 
 def _merged(pieces: Sequence[CutValues], cuts: Integers, listed: int) -> CutValues:
+    if len(pieces) == 1:
+        return pieces[0]
     up_to, values, rows = zip(*pieces, strict=True)
     distinct, which = np.unique(np.concatenate(values), return_inverse=True)
     whole = CutValues(np.sum(up_to, axis=0), distinct, np.bincount(which, np.concatenate(rows)).astype(np.int64))
@@ -67,12 +72,15 @@ def _merged(pieces: Sequence[CutValues], cuts: Integers, listed: int) -> CutValu
     return CutValues(whole.up_to, whole.values[kept], whole.rows[kept])
 
 
-def _sorted_cells(column: RankedVariable, block: Block) -> list[Integers]:
+def _by_cell(column: RankedVariable, block: Block) -> list[Integers]:
     values, (order, sizes) = column.scale.numbers(column.quantity.values(block)), column.partition.in_order(block)
-    by_cell = np.split(values if order is None else values.take(order), np.cumsum(sizes)[:-1])
-    for cell in by_cell:
+    return np.split(values if order is None else values.take(order), np.cumsum(sizes)[:-1])
+
+
+def _sorted(cells: list[Integers]) -> list[Integers]:
+    for cell in cells:
         cell.sort()
-    return by_cell
+    return cells
 
 
 def _coarse(quantity: Quantity, block: Block) -> Floats:
@@ -88,7 +96,7 @@ def _cut_cells(asked: Asked, listed: int, cells: Sequence[Integers]) -> list[lis
 
 
 def _cut_block(column: RankedVariable, asked: Asked, listed: int, block: Block) -> list[list[CutValues]]:
-    return _cut_cells(asked, listed, _sorted_cells(column, block))
+    return _cut_cells(asked, listed, _sorted(_by_cell(column, block)))
 
 
 class SortedValues:
@@ -99,15 +107,15 @@ class SortedValues:
 
     def __init__(self, columns: Sequence[RankedVariable]) -> None:
         self._columns = columns
-        self._kept: dict[tuple[int, bool], list[list[Integers]]] = {}
+        self._kept: dict[tuple[int, bool], list[Integers]] = {}
 
     def cut(self, site: Site, at: int, asked: Asked, listed: int) -> list[CutValues]:
         """Of the column `at`, with up to `listed` values of each part."""
-        found = [_cut(np.zeros(0, np.int64), cuts, 0) for _, cuts in asked]
+        found: list[list[CutValues]] = [[] for _ in asked]
         for block in self._by_block(site, at, asked, listed):
             together = zip(found, block, asked, strict=True)
-            found = [_merged([so_far, *pieces], cuts, listed) for so_far, pieces, (_, cuts) in together]
-        return found
+            found = [[_merged(so_far + pieces, cuts, listed)] for so_far, pieces, (_, cuts) in together]
+        return [each[0] if each else _cut(_NOBODY, cuts, 0) for each, (_, cuts) in zip(found, asked, strict=True)]
 
     def _by_block(self, site: Site, at: int, asked: Asked, listed: int) -> Iterator[list[list[CutValues]]]:
         column = self._columns[at]
@@ -119,5 +127,7 @@ class SortedValues:
             members = site.people.mask(column.partition.population)
             if not listed or (len(self._kept) + 1) * site.rows.size > _VALUES_KEPT:
                 return site.rows.map(functools.partial(_cut_block, column, asked, listed), members, _BLOCK_ROWS)
-            self._kept[key] = list(site.rows.map(functools.partial(_sorted_cells, column), members, _BLOCK_ROWS))
-        return (_cut_cells(asked, listed, cells) for cells in self._kept[key])
+            blocks = site.rows.map(functools.partial(_by_cell, column), members, _BLOCK_ROWS)
+            by_cell = zip([_NOBODY] * column.partition.size, *blocks, strict=True)
+            self._kept[key] = _sorted(list(map(np.concatenate, by_cell)))
+        return iter([_cut_cells(asked, listed, self._kept[key])])

@@ -210,6 +210,17 @@ def test_quantiles_between_two_values(tmp_path, case, sites):
     assert found == pytest.approx(np.quantile(x, probs), rel=1e-12, abs=1e-323)
 
 
+@pytest.mark.parametrize("sites", [3, 7])
+@pytest.mark.parametrize("last_site_is_low", [False, True])
+def test_the_upper_value_can_lie_far_beyond_the_range_of_the_lower(tmp_path, sites, last_site_is_low):
+    rng = np.random.default_rng(7)
+    x, homes = np.append(rng.uniform(-2.001, -2, 100), rng.uniform(700, 700.001, 100)), np.arange(200) % sites
+    homes[100:] %= sites - last_site_is_low
+    frame = pd.DataFrame({"site": [f"site-{each}" for each in homes], "x": x})
+    memory = MemoryConsortium(cohort.deal(tmp_path, frame, {"x": cohort.number()}), FORGETFUL)
+    assert values(memory.run("quantiles", variable="x", probs=0.5)) == pytest.approx([np.median(x)], rel=1e-14)
+
+
 def test_a_grid_takes_no_round_of_its_own_and_short_decimals_few(tmp_path_factory):
     x = RNG.normal(27, 4, 200).round(1)
 
@@ -249,7 +260,7 @@ def test_the_search_that_begins_beside_the_guards_shows_no_range_of_what_they_st
     assert found[:4] == [None] * 4  # b is unsafe, and a covers it
     assert found[4:] == pytest.approx(np.quantile(x[15:].reshape(2, -1), [0.25, 0.75], axis=1).T.ravel())
     assert asked and all(high >= np.float64(256).view(np.int64) for _, high in asked)
-    assert dict(memory.openings[::-1])[PATH].shape[0] == 8  # two ranks for each quantile that is shown
+    assert dict(memory.openings[::-1])[PATH].shape[0] == 4  # the quantiles that are shown
     for fields in ({"where": "serial < 4"}, {"probs": 0.01}):
         with pytest.raises(smpc.Refused):
             memory.run("quantiles", variable="x", **fields)
