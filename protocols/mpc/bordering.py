@@ -18,7 +18,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -110,15 +111,25 @@ async def inverses(
     """
     pairs = list(zip(matrices, corners, strict=True))
     growing = [(matrix, corner) for matrix, corner in pairs if corner is None or corner.shape != matrix.shape]
-    found = await bordered(engine, [each for each, _ in growing], [each for _, each in growing], rough=rough)
-    grown = iter(await _rounded_inverses(engine, found))
+    found = await borders(engine, [each for each, _ in growing], [each for _, each in growing], rough=rough)
+    grown = iter(await _rounded_inverses(engine, await joined(engine, found)))
     return [next(grown) if corner is None or corner.shape != matrix.shape else corner for matrix, corner in pairs]
 
 
-async def bordered(
+class Border(NamedTuple):
+    """What an inverse needs beyond its corner's. To find it takes most of the hops, and `joined` few."""
+
+    last: Shared
+    """The inverse of the complement."""
+    rough: bool
+    corner: Shared | None
+    weights: Shared | None
+
+
+async def borders(
     engine: Engine, matrices: Sequence[Shared], corners: Sequence[Shared | None], *, rough: bool
-) -> list[Product]:
-    """As `inverses` before the last rounding, for matrices that are larger than their corners."""
+) -> list[Border]:
+    """For matrices that are larger than their corners."""
     known = {at: corner for at, corner in enumerate(corners) if corner is not None}
     across, complements = {}, list(matrices)
     for at, corner in known.items():
@@ -133,16 +144,33 @@ async def bordered(
         for at, explained in zip(known, await rounded(engine, products, _MATRIX_BITS, COUNT_BITS + 1), strict=True):
             complements[at] -= explained
     lasts = await _by_halves(engine, complements, rough)
-    found = [each.as_product() for each in lasts]
-    products = [weights[at] @ _whole(lasts[at]) for at in known]
-    sides = await _rounded_inverses(engine, products, _ROUGH_INVERSE_BITS if rough else _INVERSE_BITS)
-    for (at, corner), side in zip(known.items(), sides, strict=True):
-        added = _lower_triangles(side, weights[at]) if rough else _symmetric(side @ _transposed(weights[at]))
-        lines = concatenate([-_transposed(side).with_fraction_bits(_INVERSE_BITS), _whole(lasts[at])], axis=2)
+    return [Border(last, rough, corners[at], weights.get(at)) for at, last in enumerate(lasts)]
+
+
+async def joined(engine: Engine, found: Sequence[Border]) -> list[Product]:
+    """The whole inverses, before their last rounding. One hop."""
+    products = [each.weights @ _whole(each.last) for each in found if each.weights is not None]
+    bits = _ROUGH_INVERSE_BITS if all(each.rough for each in found) else _INVERSE_BITS
+    sides, wholes = iter(await _rounded_inverses(engine, products, bits)), []
+    for last, rough, corner, weights in found:
+        if corner is None or weights is None:
+            wholes.append(last.as_product())
+            continue
+        side = next(sides)
+        added = _lower_triangles(side, weights) if rough else _symmetric(side @ _transposed(weights))
+        lines = concatenate([-_transposed(side).with_fraction_bits(_INVERSE_BITS), _whole(last)], axis=2)
         border = lines[:, np.tri(lines.shape[1], lines.shape[2], size_of(corner), np.bool_)]
         rest = concatenate([corner, border], axis=1).with_fraction_bits(added.fraction_bits)
-        found[at] = added.spread(rest.shape, np.s_[:, : corner.shape[1]]) + rest
-    return found
+        wholes.append(added.spread(rest.shape, np.s_[:, : corner.shape[1]]) + rest)
+    return wholes
+
+
+def pays_to_grow(stacks: Iterable[tuple[int, int, int]]) -> bool:
+    """Whether corners are worth the hops of bringing them up to date, rather than leaving their gaps to the border.
+
+    Each stack is given by its number of matrices, the columns that its corner lacks, and its further ones.
+    """
+    return sum(count * gap * (gap + 2 * further) for count, gap, further in stacks) > _ENTRIES_OF_A_HOP // 2
 
 
 def _whole(stack: Shared) -> Shared:

@@ -29,12 +29,13 @@ from protocols.analyses.cohort.overlaps import VIEWS, Cells, Counting
 from protocols.arrays import Floats
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
-from protocols.disclosure.history.pooled_test import ADDED, have_nullities
+from protocols.disclosure.history.pooled_test import ADDED
 from protocols.job.party import Party
 from protocols.mpc.boolean import bits
 from protocols.mpc.bordering import RIDGE_BITS
 from protocols.mpc.comparison import Signs, is_negative
 from protocols.mpc.conversion import to_narrow, to_wide
+from protocols.mpc.dependencies import have_nullities
 from protocols.mpc.engine import Engine
 from protocols.mpc.fixed import MASK_ROOM, FixedPoint, room_to_invert
 from protocols.mpc.membership import Test
@@ -110,7 +111,7 @@ async def passes(party: Party, linked: Linked, matrix: LinkedMatrix, consenting:
     (passed,) = await party.verdicts(LABEL, (failures + await count_within(engine, unless)).reshape(1))
     if not passed.all():
         return False
-    return await have_nullities(engine, products[:views], seeming)
+    return await have_nullities(engine, LABEL, products[:views], seeming)
 
 
 class _Inversion:

@@ -13,7 +13,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from protocols import wire
@@ -21,6 +21,7 @@ from protocols.disclosure.history import hidden_groups, selection, site_sets
 from protocols.disclosure.history.blind_spots import Doubts
 from protocols.disclosure.history.catalogue import Catalogue
 from protocols.disclosure.history.claims import Claim, Kind, MatrixKey
+from protocols.disclosure.history.consequences import EVERYTHING, Consequences
 from protocols.disclosure.history.ledger import ReleaseRecord
 from protocols.disclosure.history.pooled_test import PooledTest
 from protocols.disclosure.history.reconciliation import Reconciliation
@@ -37,7 +38,6 @@ from protocols.sharing.encoding import flags
 
 RULE = "check_differencing"
 _JOBS_NAMED = 5
-_ALL: tuple[Approximate, ...] = ("counts", "estimates")
 
 
 class DifferencingConflict(Refused):
@@ -148,29 +148,26 @@ class History(Part):
         approved = approved and not any(Doubts(*note.doubts).even_if_approved for note in notes)
         outlines = {MatrixKey(*each[0]): MatrixOutline(MatrixKey(*each[0]), *each[1:]) for each in findings.outlines}
         known, cleared, following = await self._shortcuts(party, pooled, list(outlines))
-        failed: set[MatrixKey] = set()
-        redundant: dict[MatrixKey, list[int]] = {}
-        blind: set[MatrixKey] = set()
         # A verdict can be made to turn on one person, so an analyst gets only so many that fail.
         self._untested = not (approved or (party.tests_history and all(note.verdicts_left for note in notes)))
+        spoilt = EVERYTHING if self._untested or (findings.intricate and not approved) else ()
+        new = {key: each for key, each in outlines.items() if key not in known}
+        so_far = Consequences({key: each.selectors for key, each in new.items()}, self._only_counts, spoilt)
+        if self._linked and await self._linked.conflicts(party, approved):
+            so_far = so_far.after(conflicts=["linked"])
+        redundant: dict[MatrixKey, list[int]] = {}
         if self._untested:
-            blind = set(outlines)
+            so_far = so_far.after(new)
         elif not approved:
             blind = {MatrixKey(*key) for note in notes for keys in note.doubts for key in keys} - known
-            doubtful = [each for key, each in outlines.items() if key not in known | cleared | blind]
+            so_far = so_far.after(blind, ["shown"] if following else [])
+            doubtful = [each for key, each in new.items() if key not in cleared]
             views = views_without_a_site(party.policy, [note.name for note in notes], consenting, compared)
-            redundant = await self._pooled_test.passing(
-                party, [each for each in doubtful if each.key.kind != "by site"], views
-            )
-            failed = {each.key for each in doubtful} - set(redundant)
-        kinds: set[Kind] = {key.kind for key in failed | blind} | ({"shown"} if following and not approved else set())
-        if self._linked and await self._linked.conflicts(party, approved):
-            kinds.add("linked")
-        affected = _ALL if self._untested or (findings.intricate and not approved) else self._affected(kinds)
+            so_far, redundant = await self._pooled_test.judge(party, doubtful, views, so_far)
+        affected, entering = so_far.affected, so_far.entering()
         if affected and party.outcome != "suppressed":
             # Noise hides a typical member of a group, and not a stranger whom a compound condition adds to it.
             party.outcome = "suppressed" if findings.compound else "approximate"
-        entering = self._entering(outlines, failed | blind, affected) - known
         reserved = await party.sum(
             self.reserve,
             entering=sorted(entering),
@@ -209,25 +206,6 @@ class History(Part):
         agreed, *none_follows = await party.verdicts("verdict: history", *tests)
         known, cleared = (set(itertools.compress(keys, each.all(axis=-1))) for each in agreed)
         return known, cleared, not all(each.all() for each in none_follows)
-
-    def _affected(self, kinds: Collection[Kind]) -> tuple[Approximate, ...]:
-        return () if not kinds else _ALL[:1] if all(kind in self._only_counts for kind in kinds) else _ALL
-
-    def _entering(
-        self, outlines: Mapping[MatrixKey, MatrixOutline], failed: set[MatrixKey], affected: Collection[Approximate]
-    ) -> set[MatrixKey]:
-        """The matrices that gain this job's sets.
-
-        One that passes does so even where its numbers get noise. Otherwise an analyst could grow an excluded group, a
-        person at a time, until the answer turns exact. But not if a variable that failed chose its sets: a later
-        verdict on them would tell that variable's value.
-        """
-
-        def is_exact(key: MatrixKey) -> bool:
-            return "estimates" not in affected and key.kind not in self._only_counts
-
-        exposed = {key.variable for key in failed}
-        return {key for key, each in outlines.items() if is_exact(key) or exposed.isdisjoint(each.selectors)} - failed
 
     def _refusal(self, findings: _Findings) -> Refused:
         # The jobs are chosen by their variables alone. Naming those that conflict would tell something of the people.
@@ -338,7 +316,7 @@ class History(Part):
         columns = {key: proposal.columns[key] for key in (MatrixKey(*each) for each in entering)}
         if not affected:
             columns |= {key: positions for key, positions in proposal.columns.items() if key not in own.keys}
-        redundant = [(each, places) for each, places in redundant if own.is_whole(MatrixKey(*each))]
+        dependent = {MatrixKey(*each): places for each, places in redundant}
         # A matrix that is cleared with the job's sets is cleared without them. The reverse does not hold.
         left_out = proposal.columns.keys() - columns.keys()
         record = ReleaseRecord(
@@ -350,7 +328,9 @@ class History(Part):
             draws={name: min(draws, COUNTED_DRAWS) * bool(affected) for name, draws in proposal.draws.items()},
             columns=columns,
             redundant={
-                (key := MatrixKey(*each)): [own.ids(key, name)[at] for at in places] for each, places in redundant
+                key: ids
+                for key in own.keys
+                if key in columns and (ids := own.redundant(name, key, dependent.get(key, ())))
             },
             hidden=proposal.hidden,
             wordings=own.wordings,

@@ -69,6 +69,8 @@ class KeptInverses:
             each.fingerprint - self._fingerprints[name][size_of(each.inverse) - 1] for name, each in common.items()
         )
         same = await self._party.verdicts(label, *changes)
+        for name in common:
+            self._kept.move_to_end(name)
         return {name: each.inverse for (name, each), words in zip(common.items(), same, strict=True) if words.all()}
 
     def keep(self, inverses: Mapping[Hashable, Shared]) -> None:

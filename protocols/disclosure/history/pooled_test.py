@@ -26,10 +26,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from protocols import limits
-from protocols.arrays import Array, Floats
+from protocols.arrays import Floats
 from protocols.disclosure.groups import capped
 from protocols.disclosure.history import standard
 from protocols.disclosure.history.claims import MatrixKey
+from protocols.disclosure.history.consequences import Consequences
 from protocols.disclosure.history.high_rows import high_rows
 from protocols.disclosure.history.kept_inverses import KeptInverses, fingerprints
 from protocols.disclosure.history.matrix import SetMatrix
@@ -41,13 +42,12 @@ from protocols.job.site import Site
 from protocols.mpc import bordering
 from protocols.mpc.bordering import COUNT_BITS, RIDGE_BITS, ROUGH_BITS, entries, places, rounded, size_of
 from protocols.mpc.comparison import Signs
-from protocols.mpc.conversion import to_wide
-from protocols.mpc.engine import Engine, out_of_range
+from protocols.mpc.dependencies import dependent_columns, have_nullities
+from protocols.mpc.engine import Engine
 from protocols.mpc.shared import Product, Shared, concatenate, flatten, stack, unflatten
 from protocols.sharing.encoding import Contribution, Encoding, flags, small_counts
-from protocols.sharing.field import Field
 
-_LABEL = "verdict: history"
+_LABEL, _DEPENDENT = "verdict: history", "dependent sets"
 _PRODUCTS = Encoding(COUNT_BITS, spare_bits=bordering.FIELD.bits - Encoding(COUNT_BITS).pooled_bits)
 _LEVERAGE_BITS, _NULLITY_BITS, _PART_BITS = 28, 20, 15
 """Fraction bits in the narrow field."""
@@ -55,6 +55,8 @@ _LONGEST_ROW, _LENGTH_UNIT = 1 << 22, 8
 """In sums of squares. The rounding of the inverse shows in a row's leverage in proportion to that."""
 _ENTRIES = 1 << 20
 """Of the rows that all sites share for one matrix."""
+_ENTRIES_WORTH_WAITING = 10_000
+"""Of the inverses that a failure would spare. The wait is 15 hops."""
 ADDED = 1 / 5
 """The part of its limit that new sets may add to a leverage that unchecked ones have raised. No group shrinks by it."""
 
@@ -104,60 +106,60 @@ class PooledTest(Part):
 
     # At the parties
 
-    async def passing(
-        self, party: Party, outlines: Sequence[MatrixOutline], views: Sequence[View]
-    ) -> dict[MatrixKey, list[int]]:
-        """The matrices that pass, each with the places of its columns that follow from earlier ones."""
-        outlines = [each for each in outlines if each.size <= limits.SECRET_HISTORY_SETS]
-        if not outlines:
-            return {}
-        party.progress("Comparing with earlier results")
-        standing_for = await self._standing_for(party, outlines)
-        passed = await self._passing(party, [each for each in outlines if standing_for[each.key] == each.key], views)
-        return {key: passed[tested] for key, tested in standing_for.items() if tested in passed}
+    async def judge(
+        self, party: Party, outlines: Sequence[MatrixOutline], views: Sequence[View], so_far: Consequences
+    ) -> tuple[Consequences, dict[MatrixKey, list[int]]]:
+        """What follows once these are tested. Also, for those that pass, the columns that follow from earlier ones."""
+        untestable = (each for each in outlines if each.size > limits.SECRET_HISTORY_SETS or each.key.kind == "by site")
+        so_far = so_far.after([each.key for each in untestable])
+        redundant: dict[MatrixKey, list[int]] = {}
+        while True:
+            at_stake = so_far.at_stake() - redundant.keys()
+            if not (waiting := [each for each in outlines if each.key in at_stake]):
+                return so_far, redundant
+            party.progress("Comparing with earlier results")
+            so_far, passed = await self._tested(party, waiting, views, so_far)
+            redundant |= passed
 
-    async def _standing_for(self, party: Party, outlines: Sequence[MatrixOutline]) -> dict[MatrixKey, MatrixKey]:
-        """For each matrix, the first that is equal to it and has the same limits, as a model's covariates often do."""
-        alike: dict[Hashable, list[MatrixKey]] = defaultdict(list)
+    async def _equal_ones(self, party: Party, outlines: Sequence[MatrixOutline]) -> list[list[MatrixOutline]]:
+        """Groups of matrices that are equal and have the same limits, as a model's covariates often do."""
+        alike: dict[Hashable, list[MatrixOutline]] = defaultdict(list)
         for each in outlines:
             bounds = standard.pooled_limit(party.policy, each.key), standard.guards_sites(party.policy, each.key)
-            alike[each.sets or each.key, each.unchecked, bounds].append(each.key)
-        found, groups = {each.key: each.key for each in outlines}, [each for each in alike.values() if each[1:]]
-        if keys := list(itertools.chain.from_iterable(groups)):
-            corrected = set(
-                itertools.compress(keys, await (await party.sum(self.corrections, keys=keys)).any("corrected"))
-            )
-            for equal in ([key for key in group if key not in corrected] for group in groups):
-                if equal:
-                    found |= dict.fromkeys(equal, equal[0])
-        return found
+            alike[each.sets or each.key, each.unchecked, bounds].append(each)
+        corrected: list[MatrixOutline] = []
+        if several := [each for group in alike.values() if group[1:] for each in group]:
+            pooled = await party.sum(self.corrections, keys=[each.key for each in several])
+            corrected = list(itertools.compress(several, await pooled.any("corrected")))
+        groups = ([each for each in group if each not in corrected] for group in alike.values())
+        return [*filter(None, groups), *([each] for each in corrected)]
 
-    async def _passing(
-        self, party: Party, outlines: Sequence[MatrixOutline], views: Sequence[View]
-    ) -> dict[MatrixKey, list[int]]:
-        engine, pooled = party.engine, await party.sum(self.matrices, keys=[each.key for each in outlines])
-        problems = _problems(party, pooled, outlines, views)
-        corners = {name: (each, size) for each in problems for name, size in each.corners().items()}
-        kept = KeptInverses(party, {name: each.fingerprints[:size] for name, (each, size) in corners.items()})
-        recalled = await kept.recall(_LABEL)
-        matrices = [each.ridged[:, : entries(size)] for each, size in corners.values()]
-        found = await bordering.inverses(engine, matrices, [recalled.get(name) for name in corners])
-        inverses = dict(zip(corners, found, strict=True))
+    async def _tested(
+        self, party: Party, outlines: Sequence[MatrixOutline], views: Sequence[View], so_far: Consequences
+    ) -> tuple[Consequences, dict[MatrixKey, list[int]]]:
+        """As `judge`, but it passes over those that a failure leaves with nothing at stake."""
+        groups = await self._equal_ones(party, outlines)
+        problems = _problems(
+            party, await party.sum(self.matrices, keys=[each[0].key for each in groups]), groups, views
+        )
+        kept = KeptInverses(
+            party, {name: each.fingerprints[:size] for name, (each, size) in _corners(problems).items()}
+        )
+        grown = await _find_borders(party.engine, problems, await kept.recall(_LABEL))
+        passed: dict[_Problem, _Margins] = {}
+        batch = _first_batch(problems, so_far)
+        while batch:
+            broken = await _broken(party.engine, batch)
+            failures = await party.engine.reduce(stack([each.failures() for each in broken]))
+            (verdicts,) = await party.verdicts(_LABEL, failures + concatenate([each.overfull for each in batch]))
+            passed |= itertools.compress(zip(batch, broken, strict=True), verdicts)
+            so_far = so_far.after([key for each in batch if each not in passed for key in each.keys])
+            batch = [each for each in _at_stake(problems, so_far) if each not in passed]
+        kept.keep(grown)
 
-        broken = await _broken(engine, problems, inverses)
-        failures = stack([each.failures() for each in broken])
-        (passed,) = await party.verdicts(_LABEL, await engine.reduce(failures) + pooled["overfull"])
-        kept.keep(inverses)
-
-        if not (chosen := np.flatnonzero(passed).tolist()):
-            return {}
-        exact = [problems[at].products[0].repeated(places(outlines[at].size)) for at in chosen]
-        dependent = await dependent_columns(engine, exact)
-        surplus = stack([broken[at].nullity[len(own)].sum(0) for at, own in zip(chosen, dependent, strict=True)])
-        (confirmed,) = await party.verdicts(_LABEL, surplus)
-        for place, at in enumerate(chosen):
-            confirmed[place] = confirmed[place] and await problems[at].confirm_incomplete(engine, broken[at].marks)
-        return {outlines[at].key: own for at, own, ok in zip(chosen, dependent, confirmed, strict=True) if ok}
+        confirmed = await _confirmed(party, {each: passed[each] for each in _at_stake(problems, so_far)})
+        so_far = so_far.after([key for each, columns in confirmed.items() if columns is None for key in each.keys])
+        return so_far, {key: columns for each, columns in confirmed.items() if columns is not None for key in each.keys}
 
 
 class _Margins(NamedTuple):
@@ -190,11 +192,25 @@ class _Measures(NamedTuple):
 
 
 class _Problem:
+    """The test of some equal matrices."""
+
+    border: bordering.Border
+    unchecked: Shared | None
+    """The inverse for the unchecked columns."""
+
     def __init__(
-        self, outline: MatrixOutline, views: Sequence[View], products: Shared, fingerprints: Shared, rows: Shared
+        self,
+        group: Sequence[MatrixOutline],
+        views: Sequence[View],
+        products: Shared,
+        fingerprints: Shared,
+        rows: Shared,
+        overfull: Shared,
     ) -> None:
         """`products` and `rows` are by site. A row ends with its length, and with its part of the limit."""
-        self.outline, self._views, self.fingerprints = outline, views, fingerprints
+        self.outline = outline = group[0]
+        self.keys, self._views = [each.key for each in group], views
+        self.fingerprints, self.overfull = fingerprints, overfull
         self.products = stack([products[list(view.sites)].sum(0) for view in views])
         self._incomplete = np.flatnonzero([not view.complete for view in views])
         self.ridged = bordering.with_ridge(self.products)
@@ -208,10 +224,6 @@ class _Problem:
     def name(self, size: int) -> Hashable:
         """Of the inverse of the recorded columns, or of fewer."""
         return self.outline.key, tuple(view.sites for view in self._views), size == self.outline.recorded
-
-    def corners(self) -> dict[Hashable, int]:
-        """The sizes of those that are worth keeping."""
-        return {self.name(size): size for size in (self.outline.recorded, self.outline.unchecked) if size}
 
     def solved(self, inverse: Shared) -> Product:
         """Each view's rows, times its inverse."""
@@ -256,28 +268,85 @@ class _Problem:
     async def confirm_incomplete(self, engine: Engine, marks: Shared) -> bool:
         """Whether the ridge has hidden nobody in the views without a site that consents."""
         matrices = self.products[self._incomplete]
-        return not len(matrices) or await have_nullities(engine, matrices[:, places(self.outline.size)], marks)
+        return not len(matrices) or await have_nullities(engine, _LABEL, matrices[:, places(self.outline.size)], marks)
 
 
-def _problems(party: Party, pooled: Pooled, outlines: Sequence[MatrixOutline], views: Sequence[View]) -> list[_Problem]:
+def _problems(
+    party: Party, pooled: Pooled, groups: Sequence[Sequence[MatrixOutline]], views: Sequence[View]
+) -> list[_Problem]:
     products, rows, sites = pooled.each("products"), pooled.each("rows"), len(pooled.notes)
-    sizes = [(entries(each.size), each.size, (each.size + 2) * _padding(each.size, sites)[0]) for each in outlines]
+    sizes = [(entries(each.size), each.size, (each.size + 2) * _padding(each.size, sites)[0], 1) for each, *_ in groups]
     problems = []
-    for outline, (starts, stops) in zip(outlines, itertools.pairwise(np.cumsum([(0, 0, 0), *sizes], 0)), strict=True):
-        everywhere = View(tuple(range(sites)), standard.pooled_limit(party.policy, outline.key), complete=True)
-        own_views = [everywhere, *(views if standard.guards_sites(party.policy, outline.key) else ())]
-        one, two, three = map(slice, starts, stops)
-        problems.append(_Problem(outline, own_views, products[:, one], pooled["fingerprints"][two], rows[:, three]))
+    for group, (starts, stops) in zip(groups, itertools.pairwise(np.cumsum([(0,) * 4, *sizes], 0)), strict=True):
+        everywhere = View(tuple(range(sites)), standard.pooled_limit(party.policy, group[0].key), complete=True)
+        own_views = [everywhere, *(views if standard.guards_sites(party.policy, group[0].key) else ())]
+        one, two, three, four = map(slice, starts, stops)
+        shares = products[:, one], pooled["fingerprints"][two], rows[:, three], pooled["overfull"][four]
+        problems.append(_Problem(group, own_views, *shares))
     return problems
 
 
-async def _broken(engine: Engine, problems: Sequence[_Problem], corners: dict[Hashable, Shared]) -> list[_Margins]:
+def _corners(problems: Sequence[_Problem]) -> dict[Hashable, tuple[_Problem, int]]:
+    """Those whose inverses are worth keeping, by name, each with its size."""
+    sizes = ((each, size) for each in problems for size in (each.outline.recorded, each.outline.unchecked) if size)
+    return {each.name(size): (each, size) for each, size in sizes}
+
+
+async def _find_borders(
+    engine: Engine, problems: Sequence[_Problem], recalled: dict[Hashable, Shared]
+) -> dict[Hashable, Shared]:
+    """Gives each problem its `border` and `unchecked`. Returns the corners' inverses that this took."""
+    corners, grown = _corners(problems), {}
+    gaps = {name: size - (size_of(recalled[name]) if name in recalled else 0) for name, (_, size) in corners.items()}
+    stacks = [(len(each.ridged), gaps[name], each.outline.size - size) for name, (each, size) in corners.items()]
+    needed = any(gaps[each.name(size)] for each in problems if (size := each.outline.unchecked))
+    if needed or bordering.pays_to_grow(stacks):
+        matrices = [each.ridged[:, : entries(size)] for each, size in corners.values()]
+        found = await bordering.inverses(engine, matrices, [recalled.get(name) for name in corners])
+        grown = dict(zip(corners, found, strict=True))
+    known = recalled | grown
+    starts = [known.get(each.name(each.outline.recorded)) for each in problems]
+    borders = await bordering.borders(engine, [each.ridged for each in problems], starts, rough=True)
+    for each, border in zip(problems, borders, strict=True):
+        each.border, each.unchecked = border, known[each.name(size)] if (size := each.outline.unchecked) else None
+    return grown
+
+
+def _at_stake(problems: Sequence[_Problem], so_far: Consequences) -> list[_Problem]:
+    keys = so_far.at_stake()
+    return [each for each in problems if not keys.isdisjoint(each.keys)]
+
+
+def _first_batch(problems: list[_Problem], so_far: Consequences) -> list[_Problem]:
+    """Those that need a test even if all larger ones fail. The rest wait, if that is worth the hops."""
+    needed, keys = [], so_far.at_stake()
+    for each in sorted(problems, key=lambda each: -each.outline.size):
+        if not keys.isdisjoint(each.keys):
+            needed.append(each)
+            keys = (so_far := so_far.after(each.keys)).at_stake()
+    spared = sum(each.ridged.size for each in problems if each not in needed)
+    return needed if spared > _ENTRIES_WORTH_WAITING else problems
+
+
+async def _confirmed(party: Party, passed: dict[_Problem, _Margins]) -> dict[_Problem, list[int] | None]:
+    """The columns that follow from earlier ones, or None if the ridge may have hidden somebody."""
+    if not passed:
+        return {}
+    exact = [each.products[0][places(each.outline.size)] for each in passed]
+    dependent = dict(zip(passed, await dependent_columns(party.engine, _DEPENDENT, exact, COUNT_BITS), strict=True))
+    surplus = stack([passed[each].nullity[len(columns)].sum(0) for each, columns in dependent.items()])
+    (counted,) = await party.verdicts(_LABEL, surplus)
+    return {
+        each: columns if right and await each.confirm_incomplete(party.engine, passed[each].marks) else None
+        for (each, columns), right in zip(dependent.items(), counted, strict=True)
+    }
+
+
+async def _broken(engine: Engine, problems: Sequence[_Problem]) -> list[_Margins]:
     """For each margin, shares of 1 if it is negative, and else of 0."""
-    recorded = [corners.get(each.name(each.outline.recorded)) for each in problems]
-    inverses = await bordering.bordered(engine, [each.ridged for each in problems], recorded, rough=True)
-    unchecked = [each for each in problems if each.outline.unchecked]
-    inverses += [corners[each.name(each.outline.unchecked)].as_product() for each in unchecked]
-    measures = await _measured(engine, [*problems, *unchecked], inverses)
+    inverses = await bordering.joined(engine, [each.border for each in problems])
+    unchecked = {each: each.unchecked.as_product() for each in problems if each.unchecked is not None}
+    measures = await _measured(engine, [*problems, *unchecked], [*inverses, *unchecked.values()])
     before = dict(zip(unchecked, measures[len(problems) :], strict=True))
     keys = len(engine.masks.holder_sets)
     margins = [each.margins(now, before.get(each), keys) for each, now in zip(problems, measures, strict=False)]
@@ -296,57 +365,3 @@ async def _measured(engine: Engine, problems: Sequence[_Problem], inverses: Sequ
     products = [each.leverages(own) for each, own in zip(problems, solved, strict=True)]
     leverages = unflatten(await engine.reduce(flatten(products)), products)
     return list(map(_Measures, leverages, nullities))
-
-
-async def have_nullities(engine: Engine, matrices: Shared, marks: Shared) -> bool:
-    """Whether every matrix has as many dependent columns as its row of narrow `marks` has ones. It never has more.
-
-    Its columns, with a random one for each mark, then fall just short of spanning a space with one more dimension. A
-    spare random column makes up for that, so random combinations of them all are uniform either way, and are opened.
-    Where those cancel, the spare column's weights cancel too only if the others fell short. So one bit shows, and
-    neither which matrix failed nor any rank, which would tell what a site can work out alone.
-    """
-    field, (views, size, _) = matrices.field, matrices.shape
-    columns = engine.random(field, views, size + 1, size + 1)
-    mixing, weights = (engine.random(field, views, rows, size + 2) for rows in (size, size + 1))
-    marked = await engine.reduce(columns[..., :size] * (await to_wide(engine, marks, field))[:, None])
-    own = (matrices @ mixing).spread((views, size + 1, size + 2), np.s_[:, :size])
-    probes = await engine.reduce(own + concatenate([marked, columns[..., size:]], axis=2) @ weights)
-    cancelling = [_cancelling(field, field.array(each)) for each in await engine.reveal("masked", probes)]
-    # Each matrix that fails adds a uniform number.
-    spare = weights[:, size].reshape(1, -1) @ field.concatenate(cancelling)
-    return not (await engine.reveal(_LABEL, spare)).any()
-
-
-def _cancelling(field: Field, rows: Array) -> Array:
-    """Weights under which the columns add up to zero, for a uniform matrix with one more column than rows."""
-    for _ in range(len(rows)):
-        if not (pivot := field.integers(rows[:1, 0]).item()):
-            raise out_of_range()  # which takes a site whose products are those of no people
-        multiples, rest = _eliminated(field, rows, pivot)
-        rows = field.concatenate([rest, field.combine([(-1, multiples)])])
-    return field.concatenate([rows[:, 0], field.array([-1])])
-
-
-def _eliminated(field: Field, rows: Array, pivot: int) -> tuple[Array, Array]:
-    """A step of Gauss's method: the first row over minus its `pivot`, and the others. Both lose the first column."""
-    multiples = field.combine([(-pow(pivot, -1, field.modulus), rows[:1, 1:])])
-    return multiples, field.combine([(1, rows[1:, 1:]), (1, field.matmul(rows[1:, :1], multiples))])
-
-
-async def dependent_columns(engine: Engine, matrices: Sequence[Shared]) -> list[list[int]]:
-    """Those that follow from earlier ones. A random multiple of a matrix shows that, and nothing else."""
-    field = matrices[0].field
-    mixed = await engine.reduce(flatten([engine.random(field, *each.shape) @ each for each in matrices]))
-    found = []
-    for opened in unflatten(await engine.reveal("dependent sets", mixed), matrices):
-        rows, dependent = field.array(opened), []
-        for column in range(len(rows)):
-            # The rows are random, so the first is a pivot unless the whole column is zero.
-            if not (pivot := field.integers(rows[:1, 0]).item()):
-                rows = rows[:, 1:]
-                dependent.append(column)
-            elif rows.shape[1] > 1:
-                _, rows = _eliminated(field, rows, pivot)
-        found.append(dependent)
-    return found

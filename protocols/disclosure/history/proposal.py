@@ -12,6 +12,7 @@ from protocols.disclosure.history import selection
 from protocols.disclosure.history.catalogue import Catalogue
 from protocols.disclosure.history.claims import Claim, Kind, MatrixKey
 from protocols.disclosure.history.selection import Present, Selection, Selector, TooIntricate
+from protocols.disclosure.history.totals import totals_among
 from protocols.formula.factors import Split
 from protocols.job.people import Group, variables_of
 
@@ -38,6 +39,12 @@ class ProposedSets:
         self.selections = list(self._positions)
         self.columns = {key: list(positions) for key, positions in sorted(self._columns.items())}
         self.draws = {variable: len(draws) for variable, draws in sorted(self._draws.items())}
+        self._totals = functools.cache(lambda positions: totals_among([self.selections[at] for at in positions]))
+
+    def parts(self, key: MatrixKey) -> list[int]:
+        """The positions of the matrix's new sets, but for those that are sure to be the total of others."""
+        totals = self._totals(positions := tuple(self.columns.get(key, ())))
+        return [each for at, each in enumerate(positions) if at not in totals]
 
     def selectors(self, key: MatrixKey) -> frozenset[str]:
         """The variables whose values chose the matrix's new sets."""

@@ -71,7 +71,7 @@ def all_of(*operands: Selection) -> Selection:
     return _joined(True, operands)
 
 
-def _conjuncts(selection: Selection) -> frozenset[Selection]:
+def conjuncts_of(selection: Selection) -> frozenset[Selection]:
     return selection.operands if isinstance(selection, Junction) and selection.every else frozenset([selection])
 
 
@@ -103,11 +103,11 @@ def selectors_in(selection: Selection) -> frozenset[str]:
 
 
 def selectors_in_any(selections: Iterable[Selection]) -> frozenset[str]:
-    return frozenset().union(*map(selectors_in, frozenset().union(*map(_conjuncts, selections))))
+    return frozenset().union(*map(selectors_in, frozenset().union(*map(conjuncts_of, selections))))
 
 
 def without_needs(selection: Selection) -> Selection:
-    return Junction(True, frozenset(itertools.filterfalse(Present.__instancecheck__, _conjuncts(selection))))
+    return Junction(True, frozenset(itertools.filterfalse(Present.__instancecheck__, conjuncts_of(selection))))
 
 
 @functools.lru_cache(4096)
@@ -231,7 +231,7 @@ def compounded(selection: Selection) -> frozenset[str]:
     """
     worded = (
         variables_in(each)
-        for each in _conjuncts(selection)
+        for each in conjuncts_of(selection)
         if any(isinstance(leaf, Level) and not leaf.split.fixed for leaf in _leaves(each))
     )
     return frozenset().union(*(names for names in worded if len(names) > 1))
@@ -259,7 +259,7 @@ def with_operands(selection: Selection) -> Iterator[Selection]:
     Otherwise three unions could count everyone twice but one person, whose value the parity of the total would give.
     """
     yield selection
-    conjuncts = _conjuncts(selection)
+    conjuncts = conjuncts_of(selection)
     for junction in sorted(filter(Junction.__instancecheck__, conjuncts), key=wording):
         assert isinstance(junction, Junction)
         alternatives = [each for each in junction.operands if selectors_in(each)]
@@ -278,7 +278,7 @@ class TooIntricate(Exception):
 def _conjuncts_by_variable(selection: Selection) -> dict[str, list[Selection]]:
     """A model asks for the sets of each of its variables in turn."""
     found: dict[str, list[Selection]] = {}
-    for each in _conjuncts(selection):
+    for each in conjuncts_of(selection):
         for name in variables_in(each):
             found.setdefault(name, []).append(each)
     return found
@@ -291,7 +291,7 @@ def sets_for(selection: Selection, variable: str) -> list[Selection]:
         own = variables_in(each)
         return own == {variable} or (isinstance(each, Level) and each.split.fixed and variable in own)
 
-    conjuncts, involved = _conjuncts(selection), _conjuncts_by_variable(selection).get(variable, [])
+    conjuncts, involved = conjuncts_of(selection), _conjuncts_by_variable(selection).get(variable, [])
     rest = Junction(True, conjuncts - {each for each in involved if is_free(each)})
     if rest.operands.isdisjoint(involved):
         return [rest if len(rest.operands) > 1 else all_of(rest)]
@@ -365,7 +365,7 @@ class Evaluator:
 
     def simplified(self, selection: Selection) -> Selection:
         """Without what is true of every row here, so that equal sets are found once."""
-        operands = _conjuncts(selection)
+        operands = conjuncts_of(selection)
         self._always_true.update(filter(self._is_always_true, operands - self._seen))
         self._seen |= operands
         return Junction(True, operands - self._always_true)

@@ -16,7 +16,7 @@ from protocols.disclosure.history import hidden_groups, standard
 from protocols.disclosure.history.blind_spots import BlindSpots, Doubts
 from protocols.disclosure.history.catalogue import Catalogue, RecordedSet
 from protocols.disclosure.history.claims import Claim, MatrixKey
-from protocols.disclosure.history.ledger import ReleaseLedger
+from protocols.disclosure.history.ledger import ReleaseLedger, SetId
 from protocols.disclosure.history.local_test import Spans
 from protocols.disclosure.history.matrix import SetMatrix, SetVersion, is_trait
 from protocols.disclosure.history.proposal import ProposedSets
@@ -91,15 +91,21 @@ class SiteSide:
 
     def _new(self, key: MatrixKey) -> list[SetVersion]:
         version = self._versions(key)(self._ledger.snapshot)
-        return [(self.numbers[at], version) for at in self.proposal.columns.get(key, ())]
+        return [(self.numbers[at], version) for at in self.proposal.parts(key)]
 
     def matrix(self, key: MatrixKey) -> SetMatrix:
         columns = self._recorded(key, self._catalogue.columns(key)) + self._new(key)
         return SetMatrix(self._ledger, key.variable, columns, trait=self._is_trait(key.variable))
 
-    def ids(self, key: MatrixKey, job: str) -> list[tuple[str, int]]:
-        """Of the matrix's columns, where `job` names the new record."""
-        return [each.id for each in self._catalogue.columns(key)] + [(job, at) for at in self.proposal.columns[key]]
+    def redundant(self, job: str, key: MatrixKey, dependent: Sequence[int]) -> list[SetId]:
+        """The sets that later tests can leave out, given the columns that were found to follow from others."""
+        parts = self.proposal.parts(key)
+        found = [(job, at) for at in sorted(set(self.proposal.columns[key]).difference(parts))]
+        # With a site away, sets that add up here may not do so there.
+        if dependent and not any(self._blind_spots.lacks_a_site(each.record) for each in self._catalogue.sets(key)):
+            ids = [each.id for each in self._catalogue.columns(key)] + [(job, at) for at in parts]
+            found += [ids[at] for at in dependent]
+        return found
 
     def outline(self, key: MatrixKey) -> MatrixOutline:
         old = self._catalogue.columns(key)
@@ -107,15 +113,11 @@ class SiteSide:
         absent = (at for at, each in enumerate(old[:unchecked]) if self._blind_spots.lacks_a_site(each.record))
         unchecked = next(absent, unchecked)
         selectors = sorted(self.proposal.selectors(key) - {key.variable})
-        new = self.proposal.columns[key]
+        new = self.proposal.parts(key)
         # A trait has other rows than a measurement, and linked records have the columns of a second matrix too.
         plain = not (self._site.people.several_rows or key.kind == "linked")
         sets = hashlib.sha256(self._catalogue.digests[key] + wire.pack(new)).digest()[:16] * plain
         return MatrixOutline(key, len(old) + len(new), unchecked, selectors, len(old), sets)
-
-    def is_whole(self, key: MatrixKey) -> bool:
-        """Whether all sites with rows in it are present. If not, sets that add up here may not do so there."""
-        return not any(self._blind_spots.lacks_a_site(each.record) for each in self._catalogue.sets(key))
 
     def doubts(self, linking: Collection[str]) -> Doubts:
         return self._blind_spots.doubts(self.proposal.columns, self._variables_with_hidden_groups(), linking)
@@ -137,7 +139,7 @@ class SiteSide:
         Several may be, of which another site's rows rule some out. Those that are worded most alike are the safest
         guess.
         """
-        if any(self.numbers[at] not in self._catalogue.numbers for at in self.proposal.columns[key]):
+        if any(self.numbers[at] not in self._catalogue.numbers for at in self.proposal.parts(key)):
             return None
         places: dict[tuple[SetVersion, bytes], int] = {}
         recorded = self._catalogue.sets(key)
@@ -147,7 +149,7 @@ class SiteSide:
             for start in _starts(each.record.wordings[each.position] if each.record.wordings else b""):
                 places.setdefault((version, start), at)
         found = []
-        for at, version in zip(self.proposal.columns[key], self._new(key), strict=True):
+        for at, version in zip(self.proposal.parts(key), self._new(key), strict=True):
             matches = [places[version, start] for start in _starts(self.wordings[at]) if (version, start) in places]
             if not matches:
                 return None
@@ -160,7 +162,7 @@ class SiteSide:
         if key.missing and key.kind != "by site" and self._everyone.gaps(key.variable) is None:
             return b""
         matrix, spans = self.matrix(key), self._ledger.cache.setdefault(Spans, Spans())
-        span = spans.of(matrix, len(matrix.columns) - len(self.proposal.columns.get(key, ())))
+        span = spans.of(matrix, len(matrix.columns) - len(self.proposal.parts(key)))
         if not span.clears(matrix, standard.strictest_limit(policy, key)):
             return None
         return span.dependencies if standard.guards_sites(policy, key) else b""

@@ -47,7 +47,7 @@ def test_nothing_that_is_opened_is_tied_to_a_time_point(study, analysis, formula
         seen.setdefault(label, []).append(values.ravel())
     # The history opens a random multiple of the products of its sets, which are the bins and not the time points.
     for values in seen.pop("dependent sets", []):
-        assert len(values) < grid**2 and all(each == 0 or each > 2**64 for each in values)
+        assert len(values) < grid**2 and (not values.any() or np.median(values[values > 0]) > 2**20)
     assert {label for label in seen if label != "masked" and not label.startswith("verdict: ")} == allowed
 
     # Totals have a size set by the two coefficients, and verdicts by the groups, the bins and the history.

@@ -69,7 +69,9 @@ def test_stacks_of_different_sizes_share_a_call():
 
     async def invert(engine, *stacks):
         ridged = [bordering.with_ridge(each) for each in stacks]
-        found = await bordering.bordered(engine, ridged, [None] * len(ridged), rough=True)
+        found = await bordering.joined(
+            engine, await bordering.borders(engine, ridged, [None] * len(ridged), rough=True)
+        )
         narrow = await bordering.rounded(engine, found, 15, bordering.LARGEST_INVERSE, narrow=True)
         return [NARROW.signed(await engine.reveal("test", each)) / 2**15 for each in narrow]
 

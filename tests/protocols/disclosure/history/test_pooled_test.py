@@ -5,12 +5,10 @@ import pandas as pd
 import pytest
 
 import smpc
+from protocols.disclosure.history import pooled_test
 from protocols.disclosure.history.claims import MatrixKey
-from protocols.disclosure.history.pooled_test import dependent_columns, have_nullities
 from protocols.mpc import bordering
-from protocols.sharing.field import NARROW
 from tests.support import cohort
-from tests.support.cheating import Run
 from tests.support.history import VARIABLES, PlainHistory, exact, mean, noisy, people
 from tests.support.memory import MemoryConsortium
 
@@ -19,7 +17,13 @@ BANDS = "cut(serial, c(0, 20, 40, 60, 112, 120))"
 
 
 @pytest.fixture
-def members(tmp_path):
+def keeping(monkeypatch):
+    """Inverses as small as these would not be worth keeping."""
+    monkeypatch.setattr(bordering, "pays_to_grow", lambda stacks: True)
+
+
+@pytest.fixture
+def members(tmp_path, keeping):
     members = MemoryConsortium(cohort.deal(tmp_path, people(120), VARIABLES))
     exact(mean(members, by=BANDS))
     exact(mean(members, where="serial > 85"))
@@ -84,13 +88,37 @@ def test_a_party_that_alters_its_share_is_caught(members, party):
     assert "dependent sets" not in dict(members.openings)
 
 
+def test_a_corner_that_lacks_recorded_sets_gives_the_same_verdicts(members, corners, monkeypatch):
+    monkeypatch.setattr(bordering, "pays_to_grow", lambda stacks: False)
+    same_verdicts(members)
+    noisy(mean(members, where="serial > 74"))
+    assert not corners
+
+
+def test_a_matrix_is_not_tested_once_another_failure_has_settled_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(pooled_test, "_ENTRIES_WORTH_WAITING", 0)
+    tested, broken = [], pooled_test._broken
+
+    async def watched(engine, problems):
+        tested.extend({key.variable for each in problems for key in each.keys} for _ in range(engine.position == 0))
+        return await broken(engine, problems)
+
+    monkeypatch.setattr(pooled_test, "_broken", watched)
+    members = MemoryConsortium(cohort.deal(tmp_path, people(120), VARIABLES))
+    exact(mean(members, "y", "serial > 85"))
+    exact(mean(members, "x", by="cut(serial, c(0, 20, 40, 85, 120))"))
+    tested.clear()
+    noisy(mean(members, "y", "serial > 86 & x > 0"))
+    assert tested == [{"x"}]
+
+
 class TestEqualMatrices:
     """In this model, x and y have the same sets."""
 
     def fit(self, members, where=None):
         return members.run("glm", formula=f"x ~ y + {BANDS}", where=where)
 
-    def test_they_share_one_test_and_each_records_its_sets(self, tmp_path):
+    def test_they_share_one_test_and_each_records_its_sets(self, tmp_path, keeping):
         members = MemoryConsortium(cohort.deal(tmp_path, people(120), VARIABLES))
         exact(self.fit(members))
         noisy(self.fit(members, "serial > 1"))
@@ -175,21 +203,3 @@ def test_a_series_with_restarts_and_corrections_follows_the_plain_rule(tmp_path,
             if passed:
                 model.record(column)
     assert len(outcomes) == 4
-
-
-@pytest.mark.parametrize("parties", [3, 5])
-@pytest.mark.parametrize("surplus", [(0, 0, 0, 0), (1, 0, 0, 0), (0, 2, 0, 0), (1, 1, 1, 0)])
-def test_the_count_of_dependencies_opens_one_bit_and_no_view_or_rank(surplus, parties):
-    ranks = np.array([4, 3, 1, 0])
-    sets = np.random.default_rng(0).integers(0, 9, (4, 4, 4)) * (np.arange(4) < ranks[:, None])[..., None]
-    marks = np.arange(4) < (4 - ranks + surplus)[:, None]
-    arrays = (bordering.FIELD, sets.swapaxes(1, 2) @ sets), (NARROW, marks * 1)
-    run = Run().compute(have_nullities, *arrays, parties=parties)
-    assert run.outcomes == [not any(surplus)] * parties
-    *masked, probes, verdict = run.wires[0].openings
-    assert {each.label for each in (*masked, probes)} == {"masked"} and verdict.values.size == 1
-
-    async def dependent(engine, matrices):
-        return await dependent_columns(engine, list(matrices))
-
-    assert Run().compute(dependent, (bordering.FIELD, probes.values[..., 1:])).outcomes[0] == [[]] * 4
