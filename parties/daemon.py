@@ -82,11 +82,11 @@ async def first_of(*waits: Awaitable[object]) -> None:
         task.result()
 
 
-async def until(condition: Callable[[], bool]) -> None:
+async def until(condition: Callable[[], bool], pause: float = WATCH_SECONDS) -> None:
     while True:
         if condition():
             return
-        await asyncio.sleep(WATCH_SECONDS)
+        await asyncio.sleep(pause)
 
 
 def in_spare_time(work: Callable[[Callable[[], bool]], None], idle: Callable[[], bool]) -> None:

@@ -128,6 +128,10 @@ class HttpClient:
     def progress(self, job: str) -> str:
         return self._ask_any("GET", f"{endpoints.JOBS_PATH}/{job}/progress").decode(errors="replace")[:200]
 
+    def is_recorded(self, job: str) -> bool:
+        """Whether a running job has made its last entry in the history. The party waits a little for that."""
+        return bool(self._ask_any("GET", f"{endpoints.JOBS_PATH}/{job}/recorded"))
+
     def _get(self, party: PartyCard, path: str) -> bytes:
         return self._ask_one(party, "GET", path)
 

@@ -7,6 +7,7 @@ import inspect
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from smpc._explanation import Explanation
     from smpc._status import Status
     from smpc._study import Study
+
+_POLL_SECONDS = 0.2
 
 
 class Job:
@@ -79,6 +82,11 @@ class Job:
         access.client.queue(self.analyst_job.order(time.time(), days * 86_400))
         return self.id
 
+    def await_record(self, work: Future[Any]) -> None:
+        """Returns when the job can no longer change a later one's answer. `work` is its `run`, in another thread."""
+        while not (work.done() or self._edition.access.client.is_recorded(self.id)):
+            wait([work], _POLL_SECONDS)
+
     def progress(self) -> str:
         """What a running job is doing, in a few words."""
         return self._edition.access.client.progress(self.id)
@@ -118,6 +126,9 @@ class CombinedJob:
             f"{self._combination.request.analysis} is several requests that run in order, so it cannot wait in the "
             "queue. Run it when all sites are online."
         )
+
+    def await_record(self, work: Future[Any]) -> None:
+        wait([work])
 
     def progress(self) -> str:
         return f"Request {list(self.jobs).index(self._running) + 1} of {len(self.jobs)}: {self._running}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import tomllib
@@ -20,6 +21,7 @@ from protocols.formula.definitions import Definitions
 from protocols.job.report import Report
 from protocols.runtime.orders import read_json
 from smpc import combined, exports
+from smpc._overlap import Runnable, overlapping, shared_timeout
 from smpc._results import FilePath, Result
 from smpc.exports import delimited, hypertext, methods, sections
 
@@ -29,8 +31,9 @@ _Checked = TypeVar("_Checked")
 
 
 class _Runner(Protocol):
-    def prepare(self, request: Mapping[str, Any]) -> object: ...
-    def run(self, request: Mapping[str, Any]) -> Result: ...
+    timeout: float
+
+    def prepare(self, request: Mapping[str, Any], *, timeout: float) -> Runnable: ...
 
 
 class Study(Mapping[str, Result]):
@@ -196,12 +199,8 @@ class StudyPlan:
         return passed
 
     def run(self, consortium: _Runner) -> Iterator[tuple[str, Result | SmpcError]]:
-        self.checked(consortium.prepare)
-        for name, request in self.requests.items():
-            try:
-                yield name, consortium.run(request)
-            except SmpcError as error:
-                yield name, error
+        jobs = self.checked(functools.partial(consortium.prepare, timeout=shared_timeout(consortium.timeout)))
+        return zip(jobs, overlapping(jobs.values()), strict=True)
 
 
 def _defining(request: dict[str, Any], define: Mapping[str, Any]) -> dict[str, Any]:

@@ -118,6 +118,10 @@ def create_app(
     async def progress(request: Request, job: _Job) -> Response:
         return Response(reception.progress(admitted(request), job), media_type="text/plain")
 
+    @app.get(endpoints.JOBS_PATH + "/{job}/recorded")
+    async def recorded(request: Request, job: _Job) -> Response:
+        return Response("yes" * await reception.is_recorded(admitted(request), job), media_type="text/plain")
+
     @app.post(endpoints.STUDIES_PATH, openapi_extra={"requestBody": binary})
     async def submit_study(request: Request) -> Response:
         analyst = admitted(request)

@@ -114,6 +114,9 @@ class JobNetwork:
             text += f": {done / total:.0%}, about {left:,.0f} s left in this round"
         self.mailbox.progress = ". ".join(filter(None, (self._stage, text if done < total else "")))
 
+    def leave_history(self) -> None:
+        self.mailbox.recorded.set()
+
     def turn(self) -> AbstractAsyncContextManager[Any]:
         # Sites act on no step without the first party's signature, so its queue orders the jobs for everyone.
         return self.hub.turn if self.name == self.terms.committee[0] else contextlib.nullcontext()

@@ -11,7 +11,7 @@ from protocols.errors import VERDICTS, ProtocolError, SmpcError
 
 class Mailbox:
     def __init__(self) -> None:
-        self.progress = ""
+        self.progress, self.recorded = "", asyncio.Event()
         self._letters: dict[tuple[str, Hashable], Any] = {}
         self._failures: dict[str, SmpcError] = {}
         self._stopped: SmpcError | None = None

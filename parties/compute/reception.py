@@ -11,6 +11,7 @@ from typing import Any
 from parties.compute.jobs import PATIENCE_SECONDS, PartyJobs, offline, unfounded
 from parties.compute.mailbox import Mailbox
 from parties.compute.store import StoredJob
+from parties.daemon import first_of, until
 from parties.disk import DiskFull
 from parties.endpoints import ELSEWHERE
 from protocols import limits
@@ -34,6 +35,8 @@ from protocols.job.analysis import Analysis
 from protocols.runtime.orders import chosen_sites, verify_time
 from protocols.runtime.terms import consenting, former_members, joint_policy, left_out, read_policy
 from protocols.version import VERSION
+
+_ARRIVAL_SECONDS = 0.01
 
 
 class Reception:
@@ -166,6 +169,16 @@ class Reception:
     def progress(self, analyst: str, job: str) -> str:
         running = self._find(analyst, job) and self._jobs.running.get(job)
         return running.mailbox.progress if running else ""
+
+    async def is_recorded(self, analyst: str, job: str) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                # The question can overtake its job.
+                await until(lambda: bool(self._find(analyst, job)), _ARRIVAL_SECONDS)
+                if running := self._jobs.running.get(job):
+                    await first_of(running.mailbox.recorded.wait(), asyncio.wait([running.task]))
+                    return running.mailbox.recorded.is_set()
+        return False
 
     def listing(self, analyst: str, most: int) -> JobListings:
         self._require_analyst(analyst)

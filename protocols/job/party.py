@@ -70,6 +70,9 @@ class Network(Peers, Protocol):
     def turn(self) -> AbstractAsyncContextManager[Any]:
         """Held by one of this party's jobs at a time."""
 
+    def leave_history(self) -> None:
+        """Is told that the job has made its last record, so that the next of a study can start."""
+
 
 class Pooled:
     """This party's shares of what the sites sent in one round."""
@@ -129,6 +132,8 @@ class Party:
         """What the history's verdicts cost the analyst, over all stages of the job."""
         self.tests_history = True
         """If not, a new answer is approximate whatever its sets."""
+        self.in_last_stage = False
+        """Whether the constants that the request takes from the data have been found."""
         self.recorded = False
         """Whether the people behind this job's sums have passed the guards and entered the sites' history."""
         self._identity, self._job, self._terms = identity, job, terms

@@ -51,6 +51,8 @@ class Site:
     """If the custodian has approved an exact answer: whether that still holds, asked while the history is locked."""
     verdicts_left: bool = True
     """Whether this analyst may still learn if a new answer could be exact. If not, it is approximate untested."""
+    had_last_turn: bool = False
+    """Whether the job has got the history for the last time, and so will never wait for another job."""
     noise: Noise | None = None
     """Once the history has found that the answer must be approximate."""
     note: Any = None

@@ -109,7 +109,7 @@ async def run_with_constants(party: Party, analysis: Analysis[Any]) -> Release:
         party.start_afresh()
         # A job is charged once, so it must not give a verdict for each of many constants.
         party.tests_history = not variance
-    party.tests_history = True
+    party.tests_history = party.in_last_stage = True
     release = await analysis.at_parties(party)
     party.repeated &= repeated
     if not (known := analysis.request.known):

@@ -62,6 +62,10 @@ class GatewayJobs:
         self._unfinished[job.id] = entry
         return entry.status(), asyncio.shield(entry.ending)
 
+    async def await_record(self, job: str) -> None:
+        if entry := self._unfinished.get(job):
+            await asyncio.to_thread(entry.job.await_record, entry.work)
+
     def _run(self, entry: _Entry) -> tuple[JobStatus, Result | None]:
         started, result = time.monotonic(), None
         try:

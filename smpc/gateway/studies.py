@@ -17,17 +17,26 @@ from protocols.errors import InvalidRequest, SmpcError, Unavailable, from_proble
 from smpc._approval import SubmittedStudy
 from smpc._consortium import Consortium
 from smpc._local import LocalConsortium
+from smpc._overlap import AT_ONCE, shared_timeout
 from smpc._results import Result
 from smpc._study import Study, StudyPlan
 from smpc.gateway.archive import Archive
-from smpc.gateway.documents import KeptStudy, StudyContent, StudyEntryStatus, StudyStatus, StudySummary, now_in_iso
+from smpc.gateway.documents import (
+    JobStatus,
+    KeptStudy,
+    StudyContent,
+    StudyEntryStatus,
+    StudyStatus,
+    StudySummary,
+    now_in_iso,
+)
 from smpc.gateway.jobs import GatewayJobs
 
 
 @dataclass
 class _Run:
     position: int = 0
-    job: str | None = None
+    jobs: list[str] = field(default_factory=list)
     task: asyncio.Task[None] = field(init=False)
 
 
@@ -151,23 +160,27 @@ class GatewayStudies:
         return asyncio.ensure_future(asyncio.wait([self._runs[study].task]))
 
     async def _run(self, kept: KeptStudy, run: _Run) -> None:
-        """One at a time and in order, since which answers can be exact depends on those before."""
+        """In order, since which answers can be exact depends on those before. They overlap as in `smpc._overlap`."""
+        endings: list[asyncio.Future[JobStatus]] = []
         try:
             for position, each in enumerate(kept.requests):
-                accepted, ending = self._jobs.start(each.request, None)
-                run.position, run.job = position, accepted.id
+                if any(ending.done() and ending.result().status == "cancelled" for ending in endings):
+                    break
+                accepted, ending = self._jobs.start(each.request, shared_timeout(self._consortium.timeout))
+                run.position, run.jobs, endings = position, [*run.jobs, accepted.id], [*endings, ending]
                 self._archive.put_study_job(kept.id, position, accepted.id)
-                if (await ending).status == "cancelled":
-                    return
+                await self._jobs.await_record(accepted.id)
+                if len(endings) >= AT_ONCE:
+                    await endings[-AT_ONCE]
         except SmpcError as error:
             self._interruptions[kept.id] = str(error)
+        await asyncio.gather(*endings)
 
     async def stop(self, study: str) -> StudyStatus:
         if run := self._runs.get(study):
             run.task.cancel()
             await asyncio.wait([run.task])
-            if run.job and self._jobs.summary(run.job):
-                await self._jobs.cancel(run.job)
+            await asyncio.gather(*map(self._jobs.cancel, filter(self._jobs.summary, run.jobs[-AT_ONCE:])))
         return self.status(study)
 
     async def report(self, study: str) -> Study:

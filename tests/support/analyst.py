@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from concurrent.futures import wait
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ class InMemory(smpc.Consortium):
         self.memory = memory or MemoryConsortium(study, policy)
         folder = self.memory.folder
         super().__init__(folder / founding.MANIFEST_NAME, founding.key_path(folder, "analyst"), None, 60)
+
+    def _job(self, request, timeout):
+        job = super()._job(request, timeout)
+        job.run, job.await_record = lambda: self.run(request), lambda work: wait([work])
+        return job
 
     def run(self, request, timeout=None):
         if combination := plan_combination(request, self.definition.codebook):

@@ -92,6 +92,9 @@ class JobWire(Wire):
     def decrypting(self, done, total):
         pass
 
+    def leave_history(self):
+        pass
+
     def turn(self):
         return contextlib.nullcontext()
 

@@ -68,6 +68,10 @@ class Budgets:
         """Whether a new answer can still be exact. Each job under way may yet turn out approximate."""
         return self.left(analyst, policy).approximations > list(self._running.values()).count(analyst)
 
+    def could_run_out(self, analyst: str, policy: Policy) -> bool:
+        """Whether the jobs under way may yet use up any budget."""
+        return min(self.left(analyst, policy)) <= list(self._running.values()).count(analyst)
+
     def require_left(self, analyst: str, policy: Policy, site: str, running: int = 0) -> None:
         spent = self.spent(analyst)
         for rule, used in zip(("request_budget", "refusal_budget", "suppression_budget"), spent, strict=False):

@@ -35,7 +35,7 @@ from protocols.runtime.site_job import SiteJob
 
 _LINK_SECONDS = 2.0
 _MANY_ROWS = 2_000_000
-"""A job's masks lie in cycles of few objects, which the collector is slow to notice. Past this, they matter."""
+"""Past this, a job's masks matter. They lie in cycles of few objects, which the collector is slow to notice."""
 log = logging.getLogger(__name__)
 
 
@@ -47,6 +47,7 @@ class _Job:
     task: asyncio.Task[None] = field(init=False)
     snapshot: Snapshot | None = None
     """Set when the job is accepted."""
+    site: SiteJob | None = None
     ended_at: set[str] = field(default_factory=set)
     answered: bool = False
     outcome: str | None = None
@@ -133,7 +134,8 @@ class SiteJobs:
         loop, expiry, started = asyncio.get_running_loop(), None, time.monotonic()
         try:
             await self._await_links(job.terms)
-            site = self._accept(job, snapshot := await self._current())
+            await self._await_room(job.terms)
+            site = job.site = self._accept(job, snapshot := await self._current())
             expiry = loop.call_later(site.order.timeout + channel.PING_SECONDS, job.inbox.put_nowait, None)
             while step := await job.inbox.get():
                 if isinstance(step, SmpcError):
@@ -183,6 +185,15 @@ class SiteJobs:
                     f"{self._name} cannot reach {', '.join(absent)}. Have its custodian run `smpc doctor`."
                 )
             await asyncio.sleep(0.02)
+
+    async def _await_room(self, terms: Terms) -> None:
+        """A study's jobs overlap. Where memory or a budget is short, each waits here for those before it to end."""
+        analyst = Order.decode(terms.order.content).analyst
+        for job in list(self._jobs.values()):
+            if job.snapshot and job.site and job.site.had_last_turn and job.site.order.analyst == analyst:
+                policy = site_policy(self._manifest.policy, job.snapshot.config.policy)
+                if job.site.rows.size > _MANY_ROWS or self._custody.budgets.could_run_out(analyst, policy):
+                    await asyncio.wait([job.task])
 
     def _accept(self, job: _Job, snapshot: Snapshot) -> SiteJob:
         """The decision is on disk before the job's first step runs."""

@@ -123,11 +123,17 @@ class History(Part):
             async with party.network.turn():
                 findings, party.approximation = await self._check(party, arguments)
                 party.tell(self.settle)
+            if self._is_last(party):
+                party.network.leave_history()
             if party.approximation.affected and not (self._adds_noise and self.plan.request.allow_trimming):
                 raise self._refusal(findings)
         await party.settle_flags()
         party.recorded = True
         return party.approximation
+
+    def _is_last(self, party: Party) -> bool:
+        further = [each for each in self.plan.parts if isinstance(each, History) and each._further]
+        return party.in_last_stage and self is (further or [self])[-1]
 
     async def _check(self, party: Party, arguments: dict[str, Any]) -> tuple[_Findings, Approximation]:
         pooled = await self._compared(party, arguments)
@@ -188,11 +194,11 @@ class History(Part):
         def agreed(pooled: Pooled) -> bool:
             return all(note[0] == pooled.notes[0][0] for note in pooled.notes)
 
-        if agreed(pooled := await party.sum(self.compare, arguments=arguments)):
+        if agreed(pooled := await party.sum(self.compare, arguments=arguments, last=self._is_last(party))):
             return pooled
         party.discard(pooled)
         await self._reconciliation.run(party)
-        if agreed(pooled := await party.sum(self.compare, arguments=arguments)):
+        if agreed(pooled := await party.sum(self.compare, arguments=arguments, last=self._is_last(party))):
             return pooled
         raise Unavailable("The sites' histories disagree. Ask the custodians to check their versions.")
 
@@ -232,7 +238,8 @@ class History(Part):
         return f"{site.record}/{self._further}" if self._further else site.record
 
     @site_step
-    def compare(self, site: Site, arguments: dict[str, Any]) -> Shares:
+    def compare(self, site: Site, arguments: dict[str, Any], last: bool) -> Shares:
+        site.had_last_turn = last
         site.ledger.lock(name := self._name(site))
         if any(record.job == name for record in site.ledger.records()):
             raise InvalidRequest("This job id belongs to an earlier release. Sign the request with a new one.")

@@ -14,6 +14,7 @@ import pytest
 import smpc
 from protocols.errors import InvalidRequest
 from smpc import combined, exports
+from smpc._consortium import Job
 from smpc.cli import generated
 from smpc.cli.requests import command_line, fields_of
 from tests.support import ROOT
@@ -176,12 +177,12 @@ def test_no_output_becomes_a_sites_data(folder, study):
 
 
 def test_an_interrupted_study_keeps_what_has_run(folder, monkeypatch):
-    def run(self, request, real=smpc.Consortium.run):
-        if request["rows"] == "stage":
+    def await_record(self, work):
+        if "stage" in self.analyst_job.request_text:
             raise KeyboardInterrupt
-        return real(self, request)
+        work.result()
 
-    monkeypatch.setattr(smpc.Consortium, "run", run)
+    monkeypatch.setattr(Job, "await_record", await_record)
     Path("plan.json").write_text(json.dumps([{"analysis": "table", "rows": rows} for rows in ("sex", "stage")]))
     assert call("study", "plan.json", "-o", "out.md").code == 6
     assert all(words in Path("out.md").read_text(encoding="utf-8") for words in ("female", "was interrupted"))

@@ -69,6 +69,12 @@ def test_after_many_approximate_answers_all_are_approximate_and_none_is_refused(
     exact(consortium.summary("z", where="ill == 0"))
 
 
+def test_a_study_uses_its_budgets_to_the_last_though_its_jobs_overlap(consortium):
+    conditions = [None, "serial != 40", "ill == 1", "ill == 0", "serial > 100"]
+    done = consortium.run_study([{"analysis": "glm", "formula": "x ~ 1", "where": each} for each in conditions])
+    assert not done.errors and [bool(each.approximate) for each in done.values()] == [False, True, False, False, False]
+
+
 def test_a_study_with_many_revisions_uses_little_of_the_default_budgets(study):
     policy, revisions = Policy(), 6
     small = [{"analysis": "summary", "variables": ["age"], "where": f"serial <= {at}"} for at in range(5)]

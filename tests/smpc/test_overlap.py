@@ -1,0 +1,45 @@
+"""A study's jobs overlap, and its answers are those of running them one at a time."""
+
+import itertools
+
+import pytest
+
+import smpc
+from tests.support import cohort
+from tests.support.history import VARIABLES, people
+from tests.support.members import audit_of, await_endings
+from tests.support.memory import JobWire, MemoryConsortium
+
+CALIBRATED = {"analysis": "glm", "formula": "ill ~ z", "family": "binomial", "calibration": True}
+SCALED = {"analysis": "glm", "formula": "x ~ scale(y)"}
+
+
+@pytest.fixture(scope="module")
+def dealt(tmp_path_factory):
+    return cohort.deal(tmp_path_factory.mktemp("overlap"), people(600), VARIABLES)
+
+
+def test_the_earlier_of_two_close_requests_is_the_exact_one(dealt):
+    slow = {"analysis": "glm", "formula": "ill ~ scale(y) + group", "family": "binomial", "robust": True}
+    quick = {"analysis": "summary", "variables": ["ill"]}
+    requests = [
+        slow,
+        quick | {"where": "serial != 9"},
+        slow | {"where": "serial > 300"},
+        quick | {"where": "serial > 301"},
+    ]
+    with smpc.local(dealt.files, dealt.codebook) as consortium:
+        done = consortium.run_study(requests)
+        await_endings(consortium)
+        events = [each["event"] for each in audit_of(consortium, "site-1") if each["event"] in ("accepted", "ended")]
+    assert [bool(each.approximate) for each in done.values()] == [False, True, False, True]
+    assert max(itertools.accumulate(1 if each == "accepted" else -1 for each in events)) in (2, 3)
+
+
+@pytest.mark.parametrize(("request_", "records"), [(SCALED | {"formula": "x ~ y"}, 1), (SCALED, 2), (CALIBRATED, 2)])
+def test_the_next_may_start_only_after_a_jobs_last_record(dealt, monkeypatch, request_, records):
+    members, seen = MemoryConsortium(dealt), []
+    ledger = members.sites["site-1"].history
+    monkeypatch.setattr(JobWire, "leave_history", lambda wire: seen.append(len(ledger.records())))
+    members.ask(request_)
+    assert seen == [records] * 3 and len(ledger.records()) == records
