@@ -25,6 +25,7 @@ _CELLS_PER_BLOCK = 1 << 18  # a block stays in a core's cache
 _CELLS_WRITTEN_OUT = 1 << 22
 _FEWEST_ROWS, _EFFICIENT_ROWS = 2048, 8192  # with fewer, calling NumPy for each column costs more than the cache saves
 _FEWEST_WIDE_COLUMNS = 8  # from here on, adding up by level beats multiplying by indicators
+_KEPT_CELLS = 4
 _Value = TypeVar("_Value")
 
 
@@ -39,6 +40,7 @@ class EvaluatedBlock:
         self.block, self.size = block, block.size
         self._values: dict[str, Floats] = {}
         self._codes: dict[str, Array] = {}
+        self._cells: dict[tuple[str, ...], Integers] = {}
 
     def values(self, quantity: Quantity) -> Floats:
         if quantity.label not in self._values:
@@ -51,7 +53,11 @@ class EvaluatedBlock:
         return self._codes[split.label]
 
     def cells(self, splits: Sequence[Split]) -> Integers:
-        return cell_codes(splits, map(self.codes, splits), self.size)
+        if (key := tuple(split.label for split in splits)) not in self._cells:
+            if len(self._cells) >= _KEPT_CELLS:
+                del self._cells[next(iter(self._cells))]
+            self._cells[key] = cell_codes(splits, map(self.codes, splits), self.size)
+        return self._cells[key]
 
     def column(self, column: Column) -> Array | float:
         parts = [*map(self.values, column.quantities), *(self.codes(split) == level for split, level in column.levels)]

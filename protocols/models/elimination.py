@@ -19,7 +19,7 @@ _ROUNDING = 2.0**-24  # the root of a generous bound on the relative error of a 
 
 
 def dot(left: Floats, right: Floats) -> float:
-    return math.fsum(left * right)
+    return math.fsum((left * right).tolist())
 
 
 def combine(weights: Floats, rows: Floats) -> Floats:
@@ -95,7 +95,7 @@ def eliminate(gram: Floats, floors: Floats, noise: Floats | float = 0.0) -> Elim
     for at in range(size):
         if (pivot := rest[at, at]) > max(dot(abs(mixing[at]), norms * _ROUNDING + noise) ** 2, floors[at]):
             kept.append(at)
-            inflation = max(inflation, math.fsum((mixing[at] * norms) ** 2) / pivot)
+            inflation = max(inflation, dot(parts := mixing[at] * norms, parts) / pivot)
             ratios = rest[at + 1 :, at, None] / pivot
             mixing[at + 1 :, : at + 1] -= ratios * mixing[at, : at + 1]
             rest[at + 1 :, at + 1 :] -= ratios * rest[at, at + 1 :]

@@ -21,6 +21,7 @@ from protocols.formula.operations import distinct
 from protocols.formula.terms import Column, Term
 from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party
+from protocols.job.people import cell_sums
 from protocols.job.site import Site
 from protocols.models.collinearity import CollinearParts
 from protocols.models.design import EvaluatedBlock, Members
@@ -75,11 +76,10 @@ def _influences(
         influences, codes = residuals, reading.cells(term.splits)
         for factor in term.quantities:
             if factor.measured:
-                influences = influences * np.mean([squares[each] for each in factor.basis or (factor,)], axis=0)
+                own = np.mean([squares[each] for each in factor.basis], axis=0) if factor.basis else squares[factor]
+                influences = influences * own
         influences = np.minimum(influences + residuals * further, _LARGEST_PART)
-        sums.append(
-            [np.bincount(codes, each, math.prod(_shape(term))) for each in (variances * influences, influences)]
-        )
+        sums.append([cell_sums(codes, each, math.prod(_shape(term))) for each in (variances * influences, influences)])
     return np.hstack(sums)
 
 

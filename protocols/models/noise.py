@@ -26,7 +26,7 @@ import numpy as np
 from protocols.arrays import Array, Floats, Integers
 from protocols.formula.factors import Quantity, Split
 from protocols.job.noise import Approximation, Noise
-from protocols.job.people import PEOPLE, SQUARES, Partition, Population, person_sums
+from protocols.job.people import PEOPLE, ROWS, SQUARES, Partition, Population, cell_sums, headcount
 from protocols.job.site import Site
 from protocols.models.design import EvaluatedBlock, Members
 from protocols.rows import BLOCK_ROWS, Block, Pieces
@@ -70,8 +70,14 @@ class Spread(NamedTuple):
     def parts(self, reading: EvaluatedBlock, codes: Integers, bounds: Mapping[Quantity, float]) -> Iterable[Floats]:
         """For each value, each row's part in the squares of its cell. A square counts up to any bound on it."""
         for value, means, squares in zip(self.cells.values, self.means, self.squares, strict=True):
-            own = np.minimum((reading.values(value) - means[codes]) ** 2, bounds.get(value, np.inf))
-            yield own / np.where(squares > 0, squares, np.inf)[codes]
+            own = np.square(reading.values(value) - _of_rows(means, codes))
+            own = np.minimum(own, bounds[value]) if value in bounds else own
+            yield own / _of_rows(np.where(squares > 0, squares, np.inf), codes)
+
+
+def _of_rows(of_cells: Floats, codes: Integers) -> Floats:
+    """One cell's value stands for all rows."""
+    return of_cells if len(of_cells) == 1 else of_cells.take(codes)
 
 
 def bounds_on_outliers(site: Site, quantities: Iterable[Quantity]) -> dict[Quantity, float]:
@@ -108,14 +114,29 @@ def _rows_at_the_median(values: Pieces[Floats], size: int) -> int:
     return int(counts[digit]) * (below + int(counts[digit]) > size // 2)
 
 
-def _cell_sums(spreads: Sequence[Spread], power: int, reading: EvaluatedBlock) -> list[Floats]:
-    """For each: the people, the rows, and then this power of each value's distance from `means`."""
-    tables = []
-    for (splits, values), people, _, means, _ in spreads:
-        codes, size = reading.cells(splits), len(people)
-        terms = [(reading.values(value) - own[codes]) ** power for value, own in zip(values, means, strict=True)]
-        heads = np.bincount(person_sums(reading.block.persons, codes)[0], minlength=size)
-        tables.append(np.array([heads, *(np.bincount(codes, each, size) for each in (None, *terms))], np.float64))
+def _headcounts(spreads: Sequence[Spread], reading: EvaluatedBlock) -> list[Floats]:
+    """For each: the people, the rows, and then each value's sums."""
+
+    @functools.cache  # a model's numbers all have the same cells
+    def counts(splits: tuple[Split, ...], size: int) -> Integers:
+        return headcount(reading.block.persons, reading.cells(splits), size)[[PEOPLE, ROWS]]
+
+    @functools.cache
+    def sums(splits: tuple[Split, ...], size: int, value: Quantity) -> Floats:
+        return cell_sums(reading.cells(splits), reading.values(value), size)
+
+    return [
+        np.array([*counts(splits, len(people)), *(sums(splits, len(people), each) for each in values)], np.float64)
+        for (splits, values), people, *_ in spreads
+    ]
+
+
+def _squares(spreads: Sequence[Spread], reading: EvaluatedBlock) -> list[Floats]:
+    tables = [np.zeros(each.squares.shape) for each in spreads]
+    for ((splits, values), _, _, means, _), table in zip(spreads, tables, strict=True):
+        codes = reading.cells(splits)
+        for value, own, line in zip(values, means, table, strict=True):
+            line += cell_sums(codes, np.square(reading.values(value) - _of_rows(own, codes)), len(own))
     return tables
 
 
@@ -126,16 +147,17 @@ def find_spreads(members: Members, cells: Iterable[Tabulation]) -> list[Spread]:
         zeros = np.zeros((len(each.values) + 1, math.prod(len(split.levels) for split in each.splits)))
         spreads.append(Spread(each, zeros[0], zeros[0], zeros[1:], zeros[1:]))
 
-    def totals(power: int) -> Iterable[tuple[Spread, Floats]]:
-        sums = [np.zeros((2 + len(each.means), len(each.people))) for each in spreads]
-        for found in members.map(functools.partial(_cell_sums, spreads, power), BLOCK_ROWS):
+    def totals(of_block: Callable[..., list[Floats]], further: int) -> Iterable[tuple[Spread, Floats]]:
+        sums = [np.zeros((further + len(each.means), len(each.people))) for each in spreads]
+        for found in members.map(functools.partial(of_block, spreads), BLOCK_ROWS):
             sums = list(map(np.add, sums, found))
         return zip(spreads, sums, strict=True)
 
     spreads = [
-        each._replace(people=sums[0], rows=sums[1], means=sums[2:] / np.maximum(sums[1], 1)) for each, sums in totals(1)
+        each._replace(people=sums[0], rows=sums[1], means=sums[2:] / np.maximum(sums[1], 1))
+        for each, sums in totals(_headcounts, 2)
     ]
-    return [each._replace(squares=sums[2:]) for each, sums in totals(2)]
+    return [each._replace(squares=sums) for each, sums in totals(_squares, 0)]
 
 
 class NoiseWeights:
@@ -182,9 +204,12 @@ class NoiseWeights:
                 return values
             return np.repeat(combine.reduceat(values, starts), np.diff(starts, append=block.size))
 
+        counted = set()
         for spread in self._spreads:
             codes = reading.cells(spread.cells.splits)
-            np.maximum(portions, 1 / spread.people[codes], out=portions)
+            if spread.cells.splits not in counted:
+                counted.add(spread.cells.splits)
+                np.maximum(portions, 1 / _of_rows(spread.people, codes), out=portions)
             if self._by_rows:
                 np.maximum(portions, for_each_person(np.add, 1 / spread.rows[codes]), out=portions)
             for parts in spread.parts(reading, codes, self._bounds):

@@ -38,6 +38,7 @@ from protocols.rows import by_person
 
 _QUICK_PRODUCTS, _MOST_PRODUCTS = 300, 1400
 _FEWEST_SAMPLED, _ROWS_FOR_EACH_PRODUCT, _LARGEST_SAMPLE = 1024, 6, 1 << 24
+_SAMPLED_FOR_BATCHES = _ROWS_FOR_EACH_PRODUCT * _QUICK_PRODUCTS
 _PRODUCTS_AT_ONCE = 1 << 18
 _RIDGE = 1e-12
 _EMPTY = 1e-9  # of a product's squares, in a direction that holds nobody
@@ -122,6 +123,8 @@ class CoreSearch:
         self._rows, self._sites = int(np.count_nonzero(members.mask)), sites_needed(policy)
         self._few = max(policy.min_outside, math.ceil(policy.min_count / self._sites)) - 1
         self._limit = (policy.max_dominance / max(1 - policy.max_dominance, 0.01)) ** 2
+        self._sample: tuple[Integers, Integers, Floats, Array | None] | None = None
+        """Some columns and rows, and what `_read` gave for them."""
         self._pairs = _distinct_pairs(columns)
         self._measured = np.array([column.term.measured for column in columns])
 
@@ -145,6 +148,8 @@ class CoreSearch:
         return MatrixLayout([self._columns[each] for each in at], self._centre[at], dense=True)
 
     def _read(self, at: Integers, rows: Integers) -> tuple[Floats, Array | None]:
+        if self._sample and np.array_equal(rows, self._sample[1]) and np.isin(at, self._sample[0]).all():
+            return self._sample[2][self._sample[0].searchsorted(at)], self._sample[3]
         chosen, layout = np.zeros_like(self._members.mask), self._layout(at)
         chosen[rows] = True
         size = layout.block_rows() * min(self._rows // len(rows), 16)
@@ -164,7 +169,10 @@ class CoreSearch:
         per_sum, rows = _PEOPLE_FOR_EACH_SUM / self._sites, np.flatnonzero(self._members.mask)
         if people < per_sum * self._count(at):
             raise _NoCore
-        sample, _ = self._read(at, rows[:: len(rows) // _FEWEST_SAMPLED | 1])
+        # Most often the batches have this sample too, which spares a streamed site a reading of every column.
+        chosen = rows[:: len(rows) // _SAMPLED_FOR_BATCHES | 1]
+        sample, persons = self._read(at, chosen)
+        self._sample = at, chosen, sample, persons
         ordered, run = np.sort(sample), math.ceil(_COMMON * sample.shape[1])
         diffuse = _unrelated(self._columns)[at] & (ordered[:, run:] != ordered[:, :-run]).all(axis=1)
         others, size = at[~diffuse], max(math.isqrt(2 * _QUICK_PRODUCTS) - int((~diffuse).sum()), 8)
@@ -175,7 +183,8 @@ class CoreSearch:
         return [np.union1d(others, each) for each in np.array_split(at[diffuse], math.ceil(diffuse.sum() / size))]
 
     def _core(self, at: Integers, rows: Integers, left: Integers, right: Integers, limit: float | None = None) -> Core:
-        for stride in _strides(len(rows), max(_FEWEST_SAMPLED, _ROWS_FOR_EACH_PRODUCT * len(left)), len(left)):
+        fewest = _SAMPLED_FOR_BATCHES if self._sample else _FEWEST_SAMPLED
+        for stride in _strides(len(rows), max(fewest, _ROWS_FOR_EACH_PRODUCT * len(left)), len(left)):
             matrix, persons = self._read(at, rows[::stride])
             if (mixing := _decorrelating(self._measured[at], matrix)) is None:
                 continue
