@@ -25,8 +25,10 @@ from parties.site.data.spool import Spool
 from protocols.consortium.codebook import Codebook
 from protocols.formula.factors import Quantity
 from protocols.job.noise import Approximation, Noise
+from protocols.job.people import People
 from protocols.models.design import Members
 from protocols.models.noise import NoiseWeights, Tabulation
+from protocols.rows import Rows, count_bits
 from tests.conftest import FORGETFUL, UNLIMITED
 from tests.support import cohort
 from tests.support.cluster import SECRET, Cluster
@@ -318,3 +320,15 @@ def test_the_custodian_learns_what_is_wrong_with_a_partition(tmp_path, own_study
         load()
     with pytest.raises(smpc.Unavailable, match="Cannot use the Dask cluster"):
         load(cluster.settings | {"key": "absent.pem"})
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(np.float64, np.nan), (np.int16, -1)])
+def test_a_spooled_column_is_read_for_its_gaps_only_if_it_has_some(tmp_path, dtype, gap):
+    with contextlib.closing(Spool(tmp_path)) as spool:
+        columns = {name: spool.column(dtype) for name in ("whole", "gappy")}
+        for piece in ([0, 1], [2, gap], [0, 0]):
+            columns["gappy"].append(np.array(piece, dtype))
+            columns["whole"].append(np.zeros(2, dtype))
+        people = People(Rows(6, columns), np.ones(6, bool))
+        assert count_bits(people.gaps("gappy")) == 1
+    assert people.gaps("whole") is None
