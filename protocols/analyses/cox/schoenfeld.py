@@ -118,13 +118,19 @@ class Schoenfeld(Part):
         likelihood, cox = self._cox.likelihood, self._cox
         fixed, fine = FixedPoint(party.engine, PRECISION), FixedPoint(party.engine, SCALE_BITS)
         by_time = (await party.sum(self.at_each_time, field_bits=likelihood.field.bits))["counts"]
-        curve = await curves.survival(fine, await curves.hazards(fine, by_time[0], by_time[1], likelihood.people_bits))
-        scale = await fine.finish((1 << SCALE_BITS) - curve[:-1], SCALE_BITS, 1)
-        scales = stack([scale, await fine.multiply(scale, scale, 1)])
 
-        self._scores = await likelihood.score_by_time(party, fixed)
-        score = await fixed.rescale(scales[:1] @ self._scores.T, PRECISION, likelihood.total_bits)
-        totals = concatenate([score[0], (await likelihood.scaled_information(party, fixed, scales)).reshape(-1)])
+        async def find_scales() -> Shared:
+            hazards = await curves.hazards(fine, by_time[0], by_time[1], likelihood.people_bits)
+            scale = (1 << SCALE_BITS) - (await curves.survival(fine, hazards))[:-1]
+            return stack([scale, await fine.multiply(scale, scale, 1)])
+
+        self._scores, scales = await party.together(lambda: likelihood.score_by_time(party, fixed), find_scales)
+        information, score, _ = await party.together(
+            lambda: likelihood.scaled_information(party, fixed, scales),
+            lambda: fixed.rescale(scales[:1] @ self._scores.T, PRECISION, likelihood.total_bits),
+            fine.confirm,
+        )
+        totals = concatenate([score[0], information.reshape(-1)])
         finished = await fixed.finish(totals, _OPENED_BITS, likelihood.total_bits)
 
         curvature, size = cox.curvature, likelihood.size

@@ -1,4 +1,8 @@
-"""Kaplan-Meier curves, as in R's summary(survfit()). The counts at each time, and the curve itself, stay shared."""
+"""Kaplan-Meier curves, as in R's summary(survfit()). The counts at each time, and the curve itself, stay shared.
+
+On a short grid a curve costs little but its hops. So it is worked out *ahead*, beside the guards and the history, with
+nothing opened. It is dropped if the estimates turn out to need noise, or the study to be too large for its arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ from protocols.job.analysis import (
     site_step,
 )
 from protocols.job.charts import Captions, Chart, interval_name
-from protocols.job.party import Party
+from protocols.job.party import Party, Pooled
 from protocols.job.people import Group, Population
 from protocols.job.report import Grid, Report, show
 from protocols.job.site import Site
@@ -62,6 +66,7 @@ from protocols.sharing.field import field_with
 
 _MEDIAN = (0.5,)
 _MEDIANS = ("median", "median_low", "median_high")
+_SLOTS_AHEAD, _ROW_BITS_AHEAD = 2048, 22
 
 
 class KaplanMeierRequest(Request):
@@ -178,6 +183,7 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         self._weights_can_be_aimed = bool(weights and weights.label not in plain)
         self._by, horizon = steps.by, request.restricted_mean
         self._mean = None if horizon is None else RestrictedMean(self.plan, self._follow_up, steps, horizon)
+        self._ahead = not (weights or self._mean) and len(steps.groups.names) * steps.grid.size <= _SLOTS_AHEAD
         self._history = History(self.plan, self._claims, adds_noise=True, only_counts=["shown"])
 
     def _read_weights(self) -> Quantity | None:
@@ -210,6 +216,11 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
     @site_step
     def count(self, site: Site) -> Shares:
         shares = self._steps.declare(site) | {"people": comparable_counts(site, self._steps.groups.sizes(site))}
+        if self._ahead:
+            # A site with more rows would take the sums out of range. The curve is then dropped in any case.
+            sets, bits = self._steps.sets, _bits_ahead(len(site.terms.sites))
+            table = sets.counts().reshape(2, *sets.shape) * (sets.leaving.sum() < 1 << _ROW_BITS_AHEAD)
+            shares["counts"] = counts_in(_field_bits(_ROW_BITS_AHEAD, bits), table)
         return shares | (self._mean.declare(site) if self._mean else {})
 
     @site_step
@@ -223,8 +234,9 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
 
     # At the parties
 
-    async def at_parties(self, party: Party) -> Release:
-        steps, pooled = self._steps, await party.sum(self.count)
+    async def _admit(self, party: Party, pooled: Pooled) -> tuple[Shown, Bools, Bools]:
+        """The guards and the history. Gives what is shown, and the groups that may have a median, and a mean."""
+        steps = self._steps
         groups, needed = await steps.screen(party, pooled), np.array(rule.people_needed(party.policy, _MEDIAN))
         shown, median = await party.together(
             lambda: steps.choose(party, groups), lambda: rule.enough_people(party, pooled["people"][groups], needed)
@@ -234,7 +246,20 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             await self._weighted.inspect(party)
         means = await self._mean.choose(party, pooled, shown.groups) if self._mean else np.zeros_like(median)
         await self._history.record(party, shown=(*shown, median), means=means)
-        shares, people_bits = await steps.counts(party, shown)
+        return shown, median, means
+
+    async def at_parties(self, party: Party) -> Release:
+        steps, pooled = self._steps, await party.sum(self.count)
+        fixed, spare = curves.arithmetic(party, _ROW_BITS_AHEAD), 0
+
+        async def admit() -> tuple[Any, ...]:
+            admitted = await self._admit(party, pooled)
+            return *admitted, *await steps.counts(party, admitted[0])
+
+        async def work_ahead() -> curves.Curve:
+            return await curves.curve(fixed, pooled["counts"][0], pooled["counts"][1], _bits_ahead(party.sites))
+
+        (shown, median, means, shares, people_bits), *ahead = await party.together(admit, *[work_ahead] * self._ahead)
 
         party.progress("Estimating the curves")
         if self._weighted:
@@ -242,15 +267,17 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             median &= not (self._weights_can_be_aimed and party.policy.check_differencing)
             shown = await self._weighted.thin(party, shown)
             fixed, fit, counts = await self._weighted.estimate(party, shown)
+        elif ahead and people_bits <= _ROW_BITS_AHEAD and not party.approximation.estimates:
+            fit, counts = ahead[0].of_lines(shown.groups), pooled["counts"][:, shown.groups]
+            spare = fixed.precision - curves.precision_for(people_bits)
         else:
-            fixed = curves.arithmetic(party, people_bits)
-            field = field_with(2 * fixed.precision + max(people_bits + 24, HEADROOM) + MASK_ROOM)
-            by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field.bits))["counts"]
+            fixed, field_bits = curves.arithmetic(party, people_bits), _field_bits(people_bits, people_bits)
+            by_time = (await party.sum(self.at_each_time, shown=tuple(shown), field_bits=field_bits))["counts"]
             estimate = functools.partial(self._estimate, fixed, by_time[0], by_time[1], people_bits)
             (_, (fit, whole)), counts = await party.together(party.settle_flags, estimate), by_time[-2:]
         (shares["median"], exists), (shares["survival"], shares["variance"], bits) = await party.together(
             lambda: self._medians(party, fixed, fit, counts, median),
-            lambda: curves.at_times(fixed, fit, steps.up_to, shown.estimates, people_bits),
+            lambda: curves.at_times(fixed, fit, steps.up_to, shown.estimates, people_bits, spare),
         )
         if self._mean:
             area, variance = await self._mean.estimate(fixed, whole)
@@ -278,8 +305,7 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
         exists = np.zeros((len(_MEDIANS) if level else 1, len(tried)), np.bool_)
         if not tried.any():
             return Shared.public(counts.field, np.zeros(exists.shape, object)), exists
-        own = curves.Curve(fit.survival[tried], fit.spread[tried], fit.high)
-        found, exists[:, tried] = await medians(party, fixed, own, counts[:, tried], level)
+        found, exists[:, tried] = await medians(party, fixed, fit.of_lines(tried), counts[:, tried], level)
         return found.spread(exists.shape, np.s_[:, tried]), exists
 
     def _claims(self, shown: Sequence[Any], means: Bools) -> Iterator[Claim]:
@@ -319,6 +345,15 @@ class KaplanMeier(Analysis[KaplanMeierRequest]):
             groups=summaries,
             risk_table=[cell for each, _ in groups for cell in each.table.values()],
         )
+
+
+def _bits_ahead(sites: int) -> int:
+    """Of a bound on the counts from which a curve is worked out ahead."""
+    return _ROW_BITS_AHEAD + (sites - 1).bit_length()
+
+
+def _field_bits(people_bits: int, count_bits: int) -> int:
+    return field_with(2 * curves.precision_for(people_bits) + max(count_bits + 24, HEADROOM) + MASK_ROOM).bits
 
 
 ANALYSIS = KaplanMeier

@@ -20,7 +20,6 @@ from protocols.models.survival.curves import Curve
 from protocols.mpc.comparison import is_negative
 from protocols.mpc.engine import Engine
 from protocols.mpc.fixed import FixedPoint
-from protocols.mpc.membership import Run, zero_within
 from protocols.mpc.shared import Product, Shared, concatenate, stack
 
 _HALF_TOLERANCE_BITS = 26  # R takes a curve within the root of the machine's epsilon of one half to be at one half
@@ -58,13 +57,15 @@ async def medians(
     )
     # As in R, a curve that rests at one half has its median midway between reaching that level and leaving it.
     positions = [reaching[_PLACE] + leaving[_PLACE], *(2 * end[_PLACE] for end in ends)]
-    few, close = range(least + 1), range(1, least)
-    tests = [[Run(leaving[_AT_RISK], few), Run(reaching[_EVENTS], few)]]
+    few = np.arange(least + 1)[:, None]
+    # Each time's factors hold a zero if it has too few people on one side, or too few events between it and the median.
+    factors = [[leaving[_AT_RISK] - few, reaching[_EVENTS] - few]]
     for end, sign in zip(ends, (-1, 1), strict=False):
-        gap = [Run((end[_EVENTS] - reaching[_EVENTS]) * sign, close)] * bool(close)
-        tests.append([Run(end[_LEFT], range(least)), Run(end[_EVENTS], few), *gap])
-    (hidden,) = await engine.are_zero("verdict: ranks", stack(await zero_within(engine, tests)))
-    return stack(positions) * ~hidden, ~hidden
+        gap = (end[_EVENTS] - reaching[_EVENTS]) * sign
+        factors.append([end[_LEFT] - few[:-1], end[_EVENTS] - few, gap - few[1:-1]])
+    masked = await engine.products(*(concatenate([*own, engine.random(counts.field, 1, lines)]) for own in factors))
+    shown = await engine.reveal("verdict: ranks", stack(masked)) != 0
+    return stack(positions) * shown, shown
 
 
 async def _first(fixed: FixedPoint, tables: Shared, *, high: int, level: float | None, least: int) -> Shared:

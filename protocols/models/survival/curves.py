@@ -24,6 +24,9 @@ class Curve(NamedTuple):
     high: int
     """The exponent of two that bounds `spread`."""
 
+    def of_lines(self, lines: Integers | Bools) -> Curve:
+        return Curve(self.survival[lines], self.spread[lines], self.high)
+
 
 class ProductLimit(NamedTuple):
     """By line and point of the grid, with n at risk and d events. The reciprocal of zero is arbitrary."""
@@ -46,9 +49,13 @@ class ProductLimit(NamedTuple):
         return Curve(self.survival, await fixed.multiply(self.survival, self.greenwood, high), high)
 
 
-def arithmetic(party: Party, people_bits: int) -> FixedPoint:
+def precision_for(people_bits: int) -> int:
     """A variance can be as small as 1/n²."""
-    return FixedPoint(party.engine, max(2 * people_bits + 30, 64))
+    return max(2 * people_bits + 30, 64)
+
+
+def arithmetic(party: Party, people_bits: int) -> FixedPoint:
+    return FixedPoint(party.engine, precision_for(people_bits))
 
 
 async def product_limit(fixed: FixedPoint, events: Shared, at_risk: Shared, people_bits: int) -> ProductLimit:
@@ -79,18 +86,22 @@ def _dual_product(left: Shared, right: Shared) -> Product:
 
 
 async def at_times(
-    fixed: FixedPoint, fit: Curve, up_to: Integers, shown: Bools, people_bits: int
+    fixed: FixedPoint, fit: Curve, up_to: Integers, shown: Bools, people_bits: int, spare: int = 0
 ) -> tuple[Shared, Shared, tuple[int, int]]:
     """As `finish`, for the estimates after so many points of the grid."""
     estimates = fit.survival[:, up_to] * shown
-    return await finish(fixed, estimates, await fixed.multiply(fit.spread[:, up_to], estimates, fit.high), people_bits)
+    variances = await fixed.multiply(fit.spread[:, up_to], estimates, fit.high)
+    return await finish(fixed, estimates, variances, people_bits, spare=spare)
 
 
 async def finish(
-    fixed: FixedPoint, estimates: Shared, variances: Shared, people_bits: int, high: int = 1
+    fixed: FixedPoint, estimates: Shared, variances: Shared, people_bits: int, high: int = 1, spare: int = 0
 ) -> tuple[Shared, Shared, tuple[int, int]]:
-    """For release, with the fraction bits of each. Too many digits would give away the counts behind them."""
-    bits = max(people_bits + 30, 48), fixed.precision - 4
+    """For release, with the fraction bits of each. Too many digits would give away the counts behind them.
+
+    The arithmetic may have `spare` bits more than these people need.
+    """
+    bits = max(people_bits + 30, 48), fixed.precision - spare - 4
     return await fixed.finish(estimates, bits[0], high), await fixed.finish(variances, bits[1], 2 * high), bits
 
 

@@ -258,6 +258,18 @@ class Steps(Part):
 
         Such a curve can move where nobody has the event, so none of its steps may be empty.
         """
+        # Only `counts` opens these, once the history has the job.
+        bounds = self._pooled["n"] - (1 << np.array(_ROW_BITS[:-1]))
+        both = await party.together(
+            lambda: self._choose(party, groups, thin), lambda: Signs(party.engine).secretly_negative(bounds)
+        )
+        shown: Shown = both[0]
+        self._fewer_rows = both[1]
+        return shown
+
+    async def _choose(
+        self, party: Party, groups: Integers, thin: Callable[[Integers, Bools], Awaitable[Bools]] | None
+    ) -> Shown:
         chains, tabled = functools.partial(choose_chains, party, self._population), self.tabled
         steps, cuts = (self._of_lines(name, groups) for name in ("event steps", "cuts"))
         # The last candidate is the end of all follow-up. It stands for the total of events, and gives way to any time.
@@ -269,11 +281,8 @@ class Steps(Part):
             return [np.asarray(each.any(axis=2)) for each in await decide(party, "verdict: small groups", *tests)]
 
         covering = not self._given and len(groups) > 1 and party.policy.check_differencing
-        chain, (unsafe, few_leave), self._fewer_rows = await party.together(
-            lambda: chains(steps, np.tile(~end, (steps.shape[1], 1)), allow_empty=self._given and not thin),
-            small_sides,
-            # For `counts` to open.
-            lambda: Signs(party.engine).secretly_negative(self._pooled["n"] - (1 << np.array(_ROW_BITS[:-1]))),
+        chain, (unsafe, few_leave) = await party.together(
+            lambda: chains(steps, np.tile(~end, (steps.shape[1], 1)), allow_empty=self._given and not thin), small_sides
         )
         estimates = np.zeros((len(chain), len(tabled)), np.bool_)
         estimates[:, tabled], estimates[:, ~tabled] = chain[:, :-1], ~unsafe

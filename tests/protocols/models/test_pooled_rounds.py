@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from statsmodels.duration.hazard_regression import PHReg
 
+from protocols.analyses.kaplan_meier import analysis as kaplan_meier
 from protocols.job.noise import Approximation, Noise
-from protocols.models.survival import pooled, ties
+from protocols.models.survival import curves, pooled, ties
 from tests.conftest import FORGETFUL
 from tests.support import cohort, r_survival, registry
 from tests.support.cheating import Run
@@ -45,7 +46,19 @@ def test_hops_of_a_fit_and_of_a_test(tmp_path):
     test = Run().ask(consortium, {"analysis": "log_rank", "formula": "Surv(months, died) ~ treated"})
     assert test.result.df == 1 and test.hops <= 52
     curve = Run().ask(consortium, {"analysis": "kaplan_meier", "formula": "Surv(months, died) ~ 1", "times": [9]})
-    assert curve.result.groups[0].median_high and curve.hops <= 75
+    assert curve.result.groups[0].median_high and curve.hops <= 58
+
+
+def test_a_curve_that_is_worked_out_ahead_is_the_same_and_has_no_more_digits(tmp_path, monkeypatch):
+    consortium = MemoryConsortium(write(tmp_path, 0.5), FORGETFUL)
+    request = {"analysis": "kaplan_meier", "formula": "Surv(months, died) ~ treated", "times": [9, 20]}
+    monkeypatch.setattr(curves, "read", reading := mock.Mock(wraps=curves.read))
+    ahead = Run().ask(consortium, request)
+    monkeypatch.setattr(kaplan_meier, "_ROW_BITS_AHEAD", 3)  # so that the study is too large for it
+    afterwards = Run().ask(consortium, request)
+    assert ahead.hops < afterwards.hops and ahead.result.groups == afterwards.result.groups
+    assert_matches(*({"rows": each.result.model_dump()["rows"]} for each in (ahead, afterwards)), 1e-12)
+    assert len({tuple(call.args[2].public["bits"]) for call in reading.call_args_list}) == 1
 
 
 def test_a_round_that_outgrows_its_ranges_is_asked_for_again(tmp_path, monkeypatch):
