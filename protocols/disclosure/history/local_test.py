@@ -185,7 +185,12 @@ class Spans:
         """`recorded` is the number of the matrix's columns that are not new."""
         key = (matrix.layout, matrix.columns)
         if (span := self._recent.pop(key, None)) is None:
-            start = self._recent.get((matrix.layout, matrix.columns[:recorded])) or Span()
+            start = self._recent.get((matrix.layout, matrix.columns[:recorded]))
+            if start is None:
+                # The recorded sets get a span of their own, since the new ones may fail or turn out redundant.
+                start = (
+                    self.of(matrix.restricted(np.arange(recorded)), 0) if 0 < recorded < len(matrix.columns) else Span()
+                )
             span = start.extended(matrix)
             self._added += span.nbytes + span.factor.nbytes * (span.factor is not start.factor)
         self._recent[key] = span
