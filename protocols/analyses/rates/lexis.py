@@ -153,14 +153,15 @@ def at_risk(time: Quantity, scales: Sequence[TimeScale], spans: Sequence[Span]) 
     bounded = [(scale.at_entry, span) for scale, span in zip(scales, spans, strict=True) if span != ALWAYS]
 
     def codes(block: Block) -> Array:
-        (start, until), stop = np.zeros((2, block.size)), np.maximum(time.values(block), 2 * _INSTANT)
-        for at_entry, (low, high) in bounded:
-            entry = at_entry.values(block)
-            if low > -np.inf:
-                np.maximum(start, np.subtract(low, entry, out=until), out=start)
-            if high < np.inf:
-                np.minimum(stop, np.subtract(high, entry, out=until), out=stop)
-        return (np.subtract(stop, start, out=stop) > _INSTANT).view(np.int8)
+        """Two spans overlap in follow-up if each one does, and neither ends before the other begins."""
+        length, inside = np.maximum(time.values(block), 2 * _INSTANT), np.ones(block.size, np.bool_)
+        entries = [(at_entry.values(block), *span) for at_entry, span in bounded]
+        for entry, low, high in entries:
+            inside &= (entry < high - _INSTANT) & (entry + length > low + _INSTANT)
+        for (entry, low, high), (other, other_low, other_high) in itertools.combinations(entries, 2):
+            apart = other - entry
+            inside &= (apart > other_low - high + _INSTANT) & (apart < other_high - low - _INSTANT)
+        return inside.view(np.int8)
 
     label = f"{time.label} within {[(at_entry.label, span) for at_entry, span in bounded]}"
     return Split(
