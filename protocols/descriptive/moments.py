@@ -42,12 +42,14 @@ class Described(NamedTuple):
 
 
 class Moments(SumSet):
+    _sums: PowerSums
+
     def __init__(
         self,
         survey: GuardedSums,
         variables: Sequence[Quantity],
         *,
-        grouped: bool = True,
+        total_of: Moments | None = None,
         total_known: bool = False,
         optional: bool = False,
         complete: bool = False,
@@ -58,12 +60,12 @@ class Moments(SumSet):
 
         A variable that too few people have is hidden if the section is `optional`. A `lenient` one never refuses.
         A test needs the section `whole`: it then refuses where it would hide a group, and counts no missing values.
-        For an overall column, add a second section that is not `grouped`, and set `total_known` on the first.
+        For an overall column, add a second section as the `total_of` the first, and set `total_known` on that.
         """
         plan, everyone = survey.plan, survey.groups.population
         self.variables, self._total_known = variables, total_known
         self._whole, self._lenient = whole, lenient
-        self._groups = survey.groups if grouped else Partition(everyone)
+        self._total_of, self._groups = total_of, Partition(everyone) if total_of else survey.groups
         self._by = self._groups.splits
         if not self._by:
             plan.partition(self._groups)  # it is behind the counts of missing values
@@ -78,7 +80,8 @@ class Moments(SumSet):
 
     def contribute(self, site: Site) -> Shares:
         people, floors = site.people, not_one(site.policy) * self._is_number
-        sums = PowerSums(site.rows, people.mask(self._candidates), self.variables, self._groups)
+        by_group = self._total_of._sums if self._total_of else None
+        sums = self._sums = PowerSums(site.rows, people.mask(self._candidates), self.variables, self._groups, by_group)
         everyone = people.row_counts(self._groups).reshape(-1)
         headcounts = sums.headcounts(everyone)
         if people.several_rows:

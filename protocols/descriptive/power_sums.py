@@ -20,13 +20,25 @@ PRESENT, ZEROS, ONES, MISSING = range(4)
 class PowerSums:
     """Arrays end in the variable and the group."""
 
-    def __init__(self, rows: Rows, members: Bools, variables: Sequence[Quantity], groups: Partition) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        members: Bools,
+        variables: Sequence[Quantity],
+        groups: Partition,
+        by_group: PowerSums | None = None,
+    ) -> None:
+        """The sums are exact, so those of a single group can come from the same ones `by_group`, with no pass."""
         self._rows, self._members, self._variables, self._groups = rows, members, variables, groups
         shape = len(variables), groups.size
         sums, self.largest = np.zeros((3, *shape), object), np.zeros(shape)
-        for block_sums, largest in rows.map(functools.partial(_power_sums, variables, groups), members):
-            sums += block_sums
-            np.maximum(self.largest, largest, out=self.largest)
+        if by_group:
+            sums, self.largest = by_group._sums.sum(-1, keepdims=True), by_group.largest.max(-1, keepdims=True)
+        else:
+            for block_sums, largest in rows.map(functools.partial(_power_sums, variables, groups), members):
+                sums += block_sums
+                np.maximum(self.largest, largest, out=self.largest)
+        self._sums: Array = sums
         self.n, self.squares = sums[0].astype(np.int64), (sums[2] / UNIT**2).astype(np.float64)
         self.moments = np.stack([sums[0] * UNIT**2, sums[1] * UNIT, sums[2]], axis=-1)
         """The exact sums of 1, x and x², in `UNIT` squared."""

@@ -93,11 +93,11 @@ class TableOne(Analysis[TableOneRequest]):
         if len(derived := [each for each in splits if _name(each) not in codebook.variables]) > 1:
             Unplaced(survey, derived)
         # Throughout, the groups come first and the overall column last.
-        self._moments = []
+        self._moments: list[Moments] = []
         if self._numbers and self._by:
             self._moments.append(Moments(survey, self._numbers, total_known=True, lenient=True))
         if self._numbers:
-            self._moments.append(Moments(survey, self._numbers, grouped=False, lenient=True))
+            self._moments.append(Moments(survey, self._numbers, total_of=next(iter(self._moments), None), lenient=True))
         self._ranked = self._with_medians()
         names = [_name(self._numbers[at]) for at in self._ranked]
         self._quantiles = Quantiles(survey, names, list(_QUARTILES.values()), overall=self._by is not None)

@@ -42,7 +42,7 @@ from protocols.descriptive.ranks.selection import (
     negative,
     pooled_list,
 )
-from protocols.descriptive.ranks.sorted_values import CutValues, RankedVariable, SortedValues
+from protocols.descriptive.ranks.sorted_values import CutValues, RankedVariable, SortedValues, up_to_each_value
 from protocols.job.analysis import Part, Plan, Shares, site_step
 from protocols.job.party import Party, Pooled
 from protocols.job.site import Site
@@ -142,16 +142,12 @@ class OrderSearch(Part):
             for (_, cuts), found in zip(asked, self._sorted.cut(site, at, asked, listed), strict=True):
                 yield at, cuts, found
 
-    def _counts_of_values(self, site: Site, ranges: Integers) -> Shares:
-        counts = [each.up_to[1:] for *_, each in self._cut(site, ranges, 0, 0)]
-        return {"up to each value": Contribution(_COUNTS, np.concatenate(counts))} if counts else {}
-
     def first_counts(self, site: Site) -> Shares:
         """For `first_steps`."""
         if not self.starts_early:
             return {}
-        groups = self._whole[:, 1] < self._columns[0].partition.size  # the parties add these up for everyone's
-        shares = self._counts_of_values(site, self._whole[~self._long & groups])
+        short = itertools.compress(self._columns, ~self._long[:: self._shape[1]])
+        shares = _counts_of_values([up_to_each_value(site, each).ravel() for each in short])
         listed = _listed(site.policy, len(site.terms.sites))
         return shares | (self.count_parts(site, self._whole[self._long], listed) if self.may_narrow else {})
 
@@ -183,7 +179,8 @@ class OrderSearch(Part):
                 own[part, place, NUMBER] -= cuts[part].astype(object) + 1
             own[np.arange(self._parts), np.bincount(parts[inner], minlength=self._parts), END] = 1
         lists = lists[:, :, : listed - 1 + self._together(len(site.terms.sites))]
-        return self._counts_of_values(site, short) | ({"lists": Contribution(_NUMBERS, lists)} if lists.size else {})
+        shares = _counts_of_values([each.up_to[1:] for *_, each in self._cut(site, short, 0, 0)])
+        return shares | ({"lists": Contribution(_NUMBERS, lists)} if lists.size else {})
 
     # At the parties
 
@@ -202,6 +199,7 @@ class OrderSearch(Part):
             tables, ends = [], (groups * each for each in itertools.accumulate(sizes))
             for at, (size, end) in enumerate(zip(sizes, ends, strict=True)):
                 counts = pooled["up to each value"][end - groups * size : end].reshape(groups, size)
+                # A last cell may hold everyone.
                 tables.append((concatenate([counts, counts.sum(0)[None]])[:cells], own.take(at)))
             self._first_look_up = LookUp(tables)
             return await self._first_look_up.descend(party.engine, *also)
@@ -326,6 +324,10 @@ class OrderSearch(Part):
         longest = (ends - cuts[:, 0] if followed else np.diff(cuts)).max()
         found = await from_list(engine, ranks, values, later, int(longest).bit_length(), own[:, -1])
         return concatenate([found[:1] + (chosen * (cuts[:, :-1] + 1)).sum(1)[:, None], found[1:]])
+
+
+def _counts_of_values(tables: Sequence[Integers]) -> Shares:
+    return {"up to each value": Contribution(_COUNTS, np.concatenate(tables))} if tables else {}
 
 
 def _lengths(ranges: Integers) -> Array:

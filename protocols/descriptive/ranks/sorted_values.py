@@ -7,6 +7,7 @@ and the blocks' answers merge.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -97,6 +98,19 @@ def _cut_cells(asked: Asked, listed: int, cells: Sequence[Integers]) -> list[lis
 
 def _cut_block(column: RankedVariable, asked: Asked, listed: int, block: Block) -> list[list[CutValues]]:
     return _cut_cells(asked, listed, _sorted(_by_cell(column, block)))
+
+
+def _tally(column: RankedVariable, shape: tuple[int, int], block: Block) -> Integers:
+    places = column.scale.numbers(column.quantity.values(block)) - column.scale.ends[0]
+    places = places.clip(0, shape[1] - 1, out=places) + column.partition.codes(block) * shape[1]
+    return np.bincount(places, minlength=math.prod(shape)).reshape(shape)
+
+
+def up_to_each_value(site: Site, column: RankedVariable) -> Integers:
+    """By cell, for a scale that is short enough to be counted with no sorting."""
+    shape = column.partition.size, column.scale.ends[1] - column.scale.ends[0] + 1
+    blocks = site.rows.map(functools.partial(_tally, column, shape), site.people.mask(column.partition.population))
+    return functools.reduce(np.add, blocks, np.zeros(shape, np.int64)).cumsum(1)
 
 
 class SortedValues:
