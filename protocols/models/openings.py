@@ -34,12 +34,7 @@ COX = MODEL | {
         "If rare values overlap, only the log likelihood and the information's trace."
     )
 }
-TIES = {
-    "tie sizes, shuffled": (
-        "How many ties of events there are of each size, but not when. "
-        "With thousands of events, the ranges also tell whether some tie holds much of its risk set's risk."
-    )
-}
+TIES = {"tie sizes, shuffled": "How many ties of events there are of each size, but not when."}
 RESIDUALS = {"products of residuals": "With robust errors: the pooled products of the score residuals."}
 
 ROUNDS = "Which levels are empty, the pooled centring and scaling of the columns, and each round's coefficients."

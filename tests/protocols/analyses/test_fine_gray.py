@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import smpc
+from protocols.models.survival import pooled
 from tests.conftest import FORGETFUL
 from tests.support import cohort, registry
 from tests.support.memory import MemoryConsortium
@@ -44,6 +45,12 @@ def assert_equal_r(study, models):
 @needs_r
 def test_fits_equal_r(study):
     assert_equal_r(study, MODELS)
+
+
+@needs_r
+def test_quick_rounds_equal_r(study, monkeypatch):
+    monkeypatch.setattr(pooled, "_DEAR_PRODUCTS", 0)
+    assert_equal_r(study, MODELS[:1])
 
 
 @needs_r
