@@ -33,4 +33,4 @@ def networked(study):
             LocalConsortium(folder, 600) as local,
             smpc.connect(local.manifest_path, local.identity_path, proxy=others.url) as analyst,
         ):
-            yield SimpleNamespace(run=analyst.run, local=local, sites=sites, others=others)
+            yield SimpleNamespace(run=analyst.run, run_study=analyst.run_study, local=local, sites=sites, others=others)

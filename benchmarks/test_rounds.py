@@ -33,3 +33,16 @@ def test_round_trips(race, report, network, work):
         f"{work}: {(far - near) / (2 * DELAY):.1f} round trips, {far:.2f} s; "
         f"{per_site:,.0f} kB for each site, and {others:,.0f} kB among the parties"
     )
+
+
+@pytest.mark.parametrize("as_study", [False, True], ids=["one at a time", "as a study"])
+def test_study(race, network, as_study):
+    def requests():
+        return [reworded(WORK[work].request) for work in ("summary", "kaplan_meier", "cox", "glm, logistic", "cox")]
+
+    network.sites.delay = network.others.delay = 0
+    assert not network.run_study(requests()).errors
+    network.sites.delay = network.others.delay = DELAY
+    run = network.run_study if as_study else lambda each: list(map(network.run, each))
+    name = "smpc, as a study" if as_study else "one at a time"
+    assert len(race("Five requests, 50 ms apart", name, lambda: run(requests()), rounds=1, warmup=0)) == 5

@@ -1,4 +1,4 @@
-"""How time grows with the rows, and with the sites when every link has 50 ms of one-way delay.
+"""How time grows with the rows, the times and the groups, and with the sites when every link has 50 ms of delay.
 
 All members share this machine's cores, so each member's own processor time is given beside the time on the clock.
 """
@@ -13,6 +13,8 @@ import pytest
 import smpc
 from benchmarks.catalogue import POLICY, WORK, reworded, write_registry
 from benchmarks.network import DELAY, networked
+from benchmarks.support import deal_large
+from tests.support.cohort import FLAG, category, number
 
 CHOSEN = ["summary", "table", "quantiles, on a grid", "glm, logistic", "cox"]
 AT_MANY_SITES = {name: WORK[name].request for name in ("summary", "table", "glm, logistic", "cox")}
@@ -71,3 +73,43 @@ def test_rows(race, with_rows, work):
         return consortium.run(reworded(WORK[work].request))
 
     assert race(f"{work}, 3 sites", f"smpc, {rows:,} rows", run, rounds=ROUNDS).job
+
+
+TENFOLD = {
+    "times": {
+        "kaplan_meier": {"analysis": "kaplan_meier", "formula": "Surv(time, died) ~ treated"},
+        "log_rank": {"analysis": "log_rank", "formula": "Surv(time, died) ~ treated"},
+        "cox": {"analysis": "cox", "formula": "Surv(time, died) ~ treated + x"},
+    },
+    "groups": {
+        "summary": {"analysis": "summary", "variables": ["x"], "by": "group"},
+        "table": {"analysis": "table", "rows": "group", "columns": "died"},
+        "quantiles": {"analysis": "quantiles", "variable": "x", "by": "group"},
+        "rates": {"analysis": "rates", "event": "died", "time": "time", "by": "group"},
+        "glm": {"analysis": "glm", "formula": "died ~ x + group", "family": "binomial"},
+    },
+}
+
+
+@pytest.fixture(scope="module", params=[(800, 20), (8000, 200)], ids=["few", "tenfold"])
+def with_detail(request, tmp_path_factory):
+    (times, groups), rng, rows = request.param, np.random.default_rng(2), 300_000
+    levels = [f"g{each}" for each in range(groups)]
+    columns = {"x": rng.normal(50, 10, rows).round(1), "group": rng.choice(levels, rows), "lot": rng.random(rows)}
+    columns |= {name: rng.integers(2, size=rows) for name in ("died", "treated")}
+    columns["time"] = rng.integers(1, times + 1, rows)
+    variables = {"x": number(-50, 150, 1), "group": category(*levels), "lot": number(0, 1), "died": FLAG}
+    variables |= {"treated": FLAG, "time": number(0, times, 0) | {"unit": "days"}}
+    study = deal_large(tmp_path_factory.mktemp("detail"), columns, variables)
+    with smpc.local(study.files, study.codebook, POLICY) as consortium:
+        yield {"times": times, "groups": groups}, consortium
+
+
+@pytest.mark.parametrize(("what", "work"), [(what, work) for what, works in TENFOLD.items() for work in works])
+def test_times_and_groups(race, with_detail, what, work):
+    counts, consortium = with_detail
+
+    def run():
+        return consortium.run(reworded(TENFOLD[what][work]))
+
+    assert race(f"{work}, by the number of {what}", f"smpc, {counts[what]:,} {what}", run, rounds=2).job
