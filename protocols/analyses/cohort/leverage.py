@@ -34,7 +34,7 @@ from protocols.job.party import Party
 from protocols.mpc.boolean import bits
 from protocols.mpc.bordering import RIDGE_BITS
 from protocols.mpc.comparison import Signs, is_negative
-from protocols.mpc.conversion import to_narrow, to_wide
+from protocols.mpc.conversion import to_wide
 from protocols.mpc.dependencies import have_nullities
 from protocols.mpc.engine import Engine
 from protocols.mpc.fixed import MASK_ROOM, FixedPoint, room_to_invert
@@ -141,7 +141,8 @@ class _Inversion:
         rounded = await self._fixed.rescale(flatten(inverses), _FRACTION_BITS, RIDGE_BITS + 1)
         # Truncation adds half a unit on average for each set of holders but one, and a block would add that up.
         excess = (len(self._engine.masks.holder_sets) - 1) // 2
-        return unflatten(await to_narrow(self._engine, rounded, _FRACTION_BITS + RIDGE_BITS + 2) - excess, inverses)
+        narrow = await self._engine.truncate_to_narrow(rounded, 0, _FRACTION_BITS + RIDGE_BITS + 2)
+        return unflatten(narrow.halved(-_FRACTION_BITS) - excess, inverses)
 
 
 def _nullities(inverses: Shared) -> Shared:

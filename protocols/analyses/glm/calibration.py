@@ -172,8 +172,8 @@ class Calibration(Part):
         )
 
     async def _candidates(self, party: Party) -> Floats:
-        basis, (fit, *_) = self._estimation.basis, self._estimation._fitted
-        deciles = _implied_deciles(basis.means[0], fit.deviance / basis.total_weight)
+        basis = self._estimation.basis
+        deciles = _implied_deciles(basis.means[0], self._estimation.deviance / basis.total_weight)
         places = np.unique(_GRID.searchsorted(await party.agree(deciles, 1e-3)))
         return np.asarray(_GRID[places[places < len(_GRID)]])
 

@@ -197,6 +197,11 @@ class GlmEstimation:
         errors, *_ = await self._unscaled_errors(party, fit, targets, NO_PAIRS, admitted.n)
         return errors * math.sqrt((1 if self._robust else dispersion) * admitted.inflation.max())
 
+    @property
+    def deviance(self) -> float:
+        """After `fit`."""
+        return self._fitted[0].deviance
+
     def curvature(self, party: Party) -> Curvature:
         """After `fit`, at the `solution`."""
         fit = self._fitted[0]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from protocols.mpc.conversion import to_narrow, to_wide
+from protocols.mpc.conversion import to_wide
 from protocols.sharing.field import NARROW, field_with
 from tests.support.memory import compute
 
@@ -17,7 +17,7 @@ def test_there_and_back(parties, threshold):
 
     async def convert(engine, narrow):
         wide = await to_wide(engine, narrow, WIDE)
-        back = await to_narrow(engine, wide * 1000, 40)
+        back = await engine.truncate_to_narrow(wide * 1000, 0, 40)
         return WIDE.signed(await engine.reveal("", wide)), await engine.reveal("", back)
 
     wide, back = compute(convert, (NARROW, values), parties=parties, threshold=threshold)
