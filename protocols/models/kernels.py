@@ -22,7 +22,10 @@ from protocols.arrays import Array, Floats, Integers
 from protocols.sharing.jit import Addresses, Memory, Unsigned, address, compiled
 
 _REAL, _WORD, _LANE, _POINTER = ir.DoubleType(), ir.IntType(64), ir.IntType(32), ir.PointerType()
-_FEATURES = binding.get_host_cpu_features()
+try:
+    _FEATURES = binding.get_host_cpu_features()
+except RuntimeError:  # LLVM cannot tell on every system
+    _FEATURES = binding.FeatureMap()
 _REGISTER_LANES = 4 if _FEATURES.get("avx") else 2
 _LANES = 4 * _REGISTER_LANES  # so that no addition waits for the last
 _TILE, _ROWS_AT_ONCE = 3, 256
