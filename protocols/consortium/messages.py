@@ -319,6 +319,8 @@ class Answer(Message):
     instruction: bytes
     """The digest of the instruction that this answers."""
     shares: dict[str, Vector]
+    seed: bytes = b""
+    """If there is one, the shares are empty, and are drawn from it."""
     flags: tuple[str, ...]
     """The names of the shares that are flags."""
     note: Any = None

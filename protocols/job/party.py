@@ -15,6 +15,7 @@ from protocols.arrays import Array, Bools
 from protocols.consortium.identity import Identity
 from protocols.consortium.messages import Answer, Instruction, Outcome, Signed, Terms, Upload, Vector, Vote
 from protocols.errors import DataError, ProtocolError, SmpcError
+from protocols.job.dealing import written_out
 from protocols.job.noise import Approximation
 from protocols.mpc.engine import Engine, Peers
 from protocols.mpc.lanes import MAIN, lane
@@ -179,7 +180,7 @@ class Party:
         if any(answer.instruction != digest for answer in answers):
             raise ProtocolError("A site answered another instruction than this party's. Run the request again.")
         self.engine.confirm(wire.pack([_public_part(answer) for answer in answers]))
-        pooled = Pooled(self, answers, sums)
+        pooled = Pooled(self, list(map(written_out, answers)), sums)
         self._unsettled.append(pooled)
         return pooled
 

@@ -11,23 +11,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from protocols.arrays import Array
-from protocols.consortium.messages import Answer, Instruction, Order, Terms, Upload, Vector
+from protocols.consortium.messages import Answer, Instruction, Order, Terms, Upload
 from protocols.consortium.policy import Policy
 from protocols.disclosure.history import site_sets
 from protocols.disclosure.history.ledger import ReleaseLedger
 from protocols.errors import ProtocolError, Refused, Unavailable
 from protocols.formula.constants import KnownStatistics
 from protocols.job.analysis import Analysis, Plan, Shares
+from protocols.job.dealing import deal
 from protocols.job.party import OVERFLOW, SIDE_BY_SIDE
 from protocols.job.people import People
 from protocols.job.site import Site
 from protocols.rows import Rows
 from protocols.runtime.orders import ConsortiumDefinition, chosen_sites, verify_version
 from protocols.runtime.stages import Stage, knowing
-from protocols.sharing import shamir
 from protocols.sharing.blur import blurring
 from protocols.sharing.encoding import FLAGS, flags
-from protocols.sharing.field import Field
 
 if TYPE_CHECKING:
     from protocols.paillier.uploads import Uploader
@@ -145,28 +144,15 @@ class SiteJob(Site):
 
     def _share(self, contributions: Shares, names: Collection[str], number: int, digest: bytes) -> dict[str, Answer]:
         committee, threshold = self.terms.committee, self._definition.manifest.threshold
-        by_field: dict[Field, dict[str, Array]] = {}
-        for name in names:
-            by_field.setdefault(contributions[name].encoding.field, {})[name] = contributions[name].elements
-        vectors: dict[str, list[Vector]] = {name: [] for name in names}
-        for field, arrays in by_field.items():
-            # Most arrays are short, and cost little more to split together than one does alone.
-            secrets = field.concatenate([each.reshape(-1) for each in arrays.values()])
-            shares, end = shamir.split_to_bytes(field, secrets, threshold, len(committee)), 0
-            for name, elements in arrays.items():
-                span = slice(end, end := end + elements.size * field.width)
-                fraction_bits = contributions[name].encoding.fraction_bits
-                vectors[name] = [
-                    Vector(field=field.bits, fraction_bits=fraction_bits, shape=elements.shape, content=each[span])
-                    for each in shares
-                ]
+        dealt = deal({name: contributions[name] for name in names}, threshold, len(committee))
         flag_names = tuple(name for name, contribution in contributions.items() if contribution.encoding == FLAGS)
         return {
             party: Answer(
                 job=self.order.job,
                 round=number,
                 instruction=digest,
-                shares={name: each[position] for name, each in vectors.items()},
+                shares=dealt[position].shares,
+                seed=dealt[position].seed,
                 flags=flag_names,
                 note=self.note,
                 dealt=self.dealt[position] if self.dealt else b"",

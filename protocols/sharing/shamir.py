@@ -18,19 +18,17 @@ from protocols.sharing.field import Field, RandomBytes
 
 def split(field: Field, secrets: Array, degree: int, parties: int, draw: RandomBytes = os.urandom) -> list[Array]:
     """One array of elements for each party. Any `degree` of them are independent of the secrets."""
-    # A random polynomial has random forward differences, and those give each next value by additions alone.
-    differences = [field.array(secrets).reshape(-1)]
-    differences += [field.random((secrets.size,), draw) for _ in range(degree)]
-    shares = []
-    for _ in range(parties):
-        differences[:-1] = [field.combine([(1, one), (1, other)]) for one, other in itertools.pairwise(differences)]
-        shares.append(differences[0].reshape(secrets.shape))
-    return shares
+    first = [field.combine([(1, field.random((secrets.size,), draw))]) for _ in range(degree)]
+    later = later_shares(field, field.array(secrets).reshape(-1), first, parties)
+    return [each.reshape(secrets.shape) for each in (*first, *later)]
 
 
-def split_to_bytes(field: Field, secrets: Array, degree: int, parties: int) -> list[bytes]:
-    """As `split`, ready to send."""
-    return [field.to_bytes(share) for share in split(field, secrets, degree, parties)]
+def later_shares(field: Field, secrets: Array, first: Sequence[Array], parties: int) -> list[Array]:
+    """Those that follow from the `first`, which must be uniform and as many as the degree."""
+    values, weights = [secrets, *first], [-each for each in _difference(len(first) + 1)[1:]]
+    while len(values) <= parties:
+        values.append(field.combine(list(zip(weights, reversed(values), strict=False))))
+    return values[len(first) + 1 :]
 
 
 def recombine(

@@ -8,6 +8,7 @@ from scipy import stats
 
 from parties.compute import recording
 from protocols.consortium.messages import Answer, Exchange, Finished
+from protocols.job.dealing import written_out
 from protocols.sharing.encoding import REALS, to_floats
 from protocols.sharing.field import NARROW, field_with
 from smpc._local import LocalConsortium
@@ -45,7 +46,7 @@ def views(study):
 def site_shares(view):
     for site, frame in view.received:
         if isinstance(frame, Answer):
-            for vector in frame.shares.values():
+            for vector in written_out(frame).shares.values():
                 field = field_with(vector.field)
                 shares = field.integers(field.from_bytes(vector.content, vector.shape))
                 yield site, SimpleNamespace(field=field, shares=shares, fraction_bits=vector.fraction_bits)

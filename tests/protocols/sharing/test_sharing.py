@@ -106,7 +106,7 @@ def test_a_narrow_mask_that_would_be_biased_is_drawn_again():
 def test_shares_add_up_as_they_are_sent(field, size, degree, parties):
     edges = np.resize(np.array([0, -1, 1, field.modulus // 2, -(field.modulus // 2)], object), size)
     secrets = [edges, -edges, edges, field.integers(field.random((size,), np.random.default_rng(1).bytes))]
-    sent = [shamir.split_to_bytes(field, each, degree, parties) for each in secrets]
+    sent = [list(map(field.to_bytes, shamir.split(field, each, degree, parties))) for each in secrets]
     sums = [Shared.sum_of(field, messages, (size,)) for messages in zip(*sent, strict=True)]
     assert (rebuild(sums, degree) == field.signed(sum(secrets))).all()
     high_bits = field.integers(field.from_bytes(sent[0][0], (size,))) >> field.bits - 1
