@@ -11,7 +11,6 @@ from protocols.arrays import Array, Bools, Floats, Integers
 
 # Added to the diagonal, relative to it, so that rounding cannot make an aliased direction negative.
 _RIDGE = 2.0**-40
-_ABOVE_ANY_LIMIT = 2.0
 
 
 def with_ridge(moments: Floats) -> Floats:
@@ -82,8 +81,7 @@ class LeverageInputs(NamedTuple):
     def padded(cls, moments: Floats, centre: Floats, high: Sequence[Floats], people: int, rows: int) -> LeverageInputs:
         """A person with more rows than fit keeps the combinations of them that have most leverage at this site.
 
-        The rest count with their leverage here, which is no less than their pooled one. If more people are
-        high than fit, the check fails.
+        The rest count with their leverage here, which is no less than their pooled one.
         """
         padded, known = np.zeros((people, rows, len(centre))), np.zeros(people)
         squares = np.diag(moments)
@@ -95,7 +93,6 @@ class LeverageInputs(NamedTuple):
                 leverages, combinations = np.linalg.eigh((own / roots) @ inverse @ (own / roots).T)
                 own, known[at] = combinations[:, -rows:].T @ own, leverages[:-rows].clip(0).sum()
             padded[at, : len(own)] = own
-        known[0] += _ABOVE_ANY_LIMIT * (len(high) > people)
         return cls(moments, centre, padded, known)
 
     def keeping_to_itself(self, pooled: Bools) -> LeverageInputs:

@@ -5,9 +5,8 @@ shares the rows of its few high people, padded, and the parties invert the poole
 matrix small. The levels of one term have nobody in common, so they are eliminated by a Schur complement. And a model in
 which each site has its own slopes gives a bound from above, for which only the indicators need to be pooled.
 
-Nothing but verdicts is opened. The padding is the most people who can be high, whatever a site holds. With many levels
-a short padding is tried first, and a site with more people fails it as if one were high. The columns must be scaled for
-fixed point, and their scales are found and applied in secret.
+Nothing but the verdict is opened. The padding is the most people who can be high, whatever a site holds. The columns
+must be scaled for fixed point, and their scales are found and applied in secret.
 """
 
 from __future__ import annotations
@@ -51,7 +50,6 @@ _LEVEL_EXPONENT = DIAGONAL_BITS // 4
 """Levels are divided by this power of two, which suits total weights from 2**-40 to 2**40."""
 _NO_LEVELS = slice(0, 0)
 _QUICK_COLUMNS = 24  # so many are inverted in about a second
-_FEW_PEOPLE, _QUICK_PADDING = 16, 1 << 13
 # In numbers from one site. A person gets as many rows as fit the first, but a few at least if those fit the second.
 _USUAL_PADDING, _LARGEST_PADDING, _FEW_ROWS = 1 << 15, 1 << 20, 4
 
@@ -198,7 +196,7 @@ def _within_limits(shape: _Shape) -> bool:
 
 
 def _attempts(exact: _Shape, indicators: Bools | None) -> Iterator[_Shape]:
-    """Checks that are sufficient, where they are much quicker or the only ones possible, and then the exact one."""
+    """The bound, where it is much quicker than the exact check or the only one possible, and then the exact check."""
     size = len(exact.inverted)
     if indicators is not None and indicators.any():
         bound = _Shape(np.flatnonzero(indicators), np.zeros(0, np.int64), True, False, exact.people, exact.rows)
@@ -206,9 +204,6 @@ def _attempts(exact: _Shape, indicators: Bools | None) -> Iterator[_Shape]:
         if _within_limits(bound) and (quicker or not _within_limits(exact)):
             yield bound
     if _within_limits(exact):
-        # Levels add much to the padding and little to the inversion, so only then is it worth a try with less.
-        if exact.people * exact.rows * len(exact.levels) > max(_QUICK_PADDING, size**3):
-            yield exact._replace(people=_FEW_PEOPLE)
         yield exact
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import smpc
 from protocols import limits
-from protocols.disclosure import leverage
 from tests.conftest import FORGETFUL
 from tests.support import cohort
 from tests.support.memory import MemoryConsortium
@@ -109,19 +108,6 @@ def test_200_levels_go_through_where_a_site_has_one_person_in_some(tmp_path):
     fit = MemoryConsortium(study, FORGETFUL).run("glm", formula=formula)
     expected = np.linalg.lstsq(matrix, study.pooled.y)[0]
     assert [each.estimate for each in fit.coefficients[-3:]] == pytest.approx(expected[-3:], rel=1e-7)
-
-
-@pytest.mark.parametrize(("padding", "verdicts"), [(16, 1), (2, 2)])
-def test_a_short_padding_clears_a_model_only_if_it_holds_all_high_people(tmp_path, monkeypatch, padding, verdicts):
-    monkeypatch.setattr(leverage, "_FEW_PEOPLE", padding)
-    monkeypatch.setattr(leverage, "_QUICK_PADDING", 0)
-    study, formula, matrix = lopsided(tmp_path, 12, 1, seed=0)
-    highest = leverages(matrix).max()
-    members = MemoryConsortium(study, FORGETFUL | {"max_leverage": max(highest * 1.002, 0.7)})
-    assert members.run("glm", formula=formula).n == len(matrix)
-    assert [label for label, _ in members.openings].count("verdict: leverage") == verdicts
-    with pytest.raises(smpc.Refused, match="leverage above"):
-        MemoryConsortium(study, FORGETFUL | {"max_leverage": highest * 0.998}).run("glm", formula=formula)
 
 
 def test_with_too_many_covariates_to_invert_a_bound_decides(tmp_path, monkeypatch):
