@@ -161,7 +161,9 @@ class ExpressionReader(ABC):
             return factor
         if isinstance(factor, Quantity) and not factor.measured:
             if not isinstance(bare(node), Name):
-                return dataclasses.replace(self.condition(filled("A != 0", A=node)), label=factor.label)
+                nonzero = self.condition(filled("A != 0", A=node))
+                # Splits with one label are taken for the same, and `split` gives this label to the number's values.
+                return dataclasses.replace(nonzero, label=factor.label) if factor.range == BINARY else nonzero
             values = factor.values
             return tested(
                 node, lambda block: logical_codes((found := values(block)) != 0, np.isnan(found)), factor, equality=True

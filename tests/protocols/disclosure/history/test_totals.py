@@ -58,3 +58,12 @@ def test_a_total_that_was_not_tested_still_guards_its_people(tmp_path):
     exact(members.run("table_one", variables=["x", "ill"], by="group", medians=[]))
     noisy(mean(members, where="serial != 17"))
     exact(mean(members))
+
+
+@pytest.mark.parametrize("number", ["ill - 1", "ill + (x > 50)", "1 - ill", "both"])
+def test_a_number_as_a_condition_is_not_taken_for_its_levels(members, number):
+    define = {"both": "ill + (x > 50)"}
+    requests = [{"rows": number, "where": each, "define": define} for each in (number, f"{number} != 0")]
+    members.approve([{"analysis": "table"} | each for each in requests])
+    short, spelt_out = (members.run("table", **each).cells for each in requests)
+    assert short == spelt_out
