@@ -65,6 +65,8 @@ class GatewayJobs:
     async def await_record(self, job: str) -> None:
         if entry := self._unfinished.get(job):
             await asyncio.to_thread(entry.job.await_record, entry.work)
+            if entry.work.done():  # a study must see a cancellation before it starts its next job
+                await asyncio.wait([entry.ending])
 
     def _run(self, entry: _Entry) -> tuple[JobStatus, Result | None]:
         started, result = time.monotonic(), None

@@ -1,10 +1,17 @@
 """A study's jobs overlap, and its answers are those of running them one at a time."""
 
+import asyncio
 import itertools
+from concurrent.futures import wait
+from unittest import mock
 
 import pytest
 
 import smpc
+from parties.site.daemon import jobs as site_jobs
+from protocols import limits
+from protocols.errors import Unavailable
+from smpc.gateway.jobs import GatewayJobs
 from tests.support import cohort
 from tests.support.history import VARIABLES, people
 from tests.support.members import audit_of, await_endings
@@ -43,3 +50,32 @@ def test_the_next_may_start_only_after_a_jobs_last_record(dealt, monkeypatch, re
     monkeypatch.setattr(JobWire, "leave_history", lambda wire: seen.append(len(ledger.records())))
     members.ask(request_)
     assert seen == [records] * 3 and len(ledger.records()) == records
+
+
+def test_a_site_judges_an_orders_time_before_the_job_waits_for_room(monkeypatch):
+    clock, judged = [0.0], mock.Mock(side_effect=Unavailable("That is far enough."))
+
+    async def long_wait(*_):
+        clock[0] += 2 * limits.CLOCK_SKEW_SECONDS
+
+    monkeypatch.setattr(site_jobs, "time", mock.Mock(time=lambda: clock[0], monotonic=lambda: clock[0]))
+    monkeypatch.setattr(site_jobs, "SiteJob", judged)
+    monkeypatch.setattr(site_jobs, "site_policy", mock.Mock())
+    jobs = site_jobs.SiteJobs(mock.MagicMock(), {}, mock.AsyncMock(), mock.Mock())
+    jobs._await_room, jobs._object = long_wait, mock.Mock()
+    job = jobs._jobs["late"] = site_jobs._Job("late", mock.Mock(committee=()))
+    asyncio.run(jobs._follow(job))
+    assert clock[0] > 0 and judged.call_args.args[-2] == 0
+
+
+def test_the_gateway_knows_that_a_job_has_ended_before_it_starts_the_next():
+    job = mock.Mock(id="first", await_record=lambda work: wait([work]))
+    job.run.side_effect = Unavailable("The job was cancelled.")
+
+    async def ended():
+        jobs = GatewayJobs(mock.Mock(prepare=lambda *_, timeout: job), mock.Mock())
+        accepted, ending = jobs.start(SCALED, None)
+        await jobs.await_record(accepted.id)
+        return ending.done()
+
+    assert all(asyncio.run(ended()) for _ in range(20))

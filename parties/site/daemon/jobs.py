@@ -134,8 +134,9 @@ class SiteJobs:
         loop, expiry, started = asyncio.get_running_loop(), None, time.monotonic()
         try:
             await self._await_links(job.terms)
+            arrival = time.time()  # the wait for room can be longer than an order stays fresh
             await self._await_room(job.terms)
-            site = job.site = self._accept(job, snapshot := await self._current())
+            site = job.site = self._accept(job, snapshot := await self._current(), arrival)
             expiry = loop.call_later(site.order.timeout + channel.PING_SECONDS, job.inbox.put_nowait, None)
             while step := await job.inbox.get():
                 if isinstance(step, SmpcError):
@@ -195,10 +196,10 @@ class SiteJobs:
                 if job.site.rows.size > _MANY_ROWS or self._custody.budgets.could_run_out(analyst, policy):
                     await asyncio.wait([job.task])
 
-    def _accept(self, job: _Job, snapshot: Snapshot) -> SiteJob:
+    def _accept(self, job: _Job, snapshot: Snapshot, arrival: float) -> SiteJob:
         """The decision is on disk before the job's first step runs."""
         policy = site_policy(self._manifest.policy, snapshot.config.policy)
-        site = SiteJob(self._name, self._definition, policy, snapshot.open, job.terms, time.time(), self._uploader)
+        site = SiteJob(self._name, self._definition, policy, snapshot.open, job.terms, arrival, self._uploader)
         site.life_table = snapshot.life_table
         if site.order.job != job.id:
             raise ProtocolError("The instruction's job is not the one that the analyst signed.")

@@ -262,7 +262,7 @@ class History(Part):
 
     def precedents(self, site: Site, argument: str) -> tuple[ReleaseRecord, list[tuple[ReleaseRecord, Any]]]:
         """After `record`: the job's record, or the one that it repeats, and earlier ones with this argument's value."""
-        own = Catalogue.of(site.ledger).latest[self._request]
+        own = self._record  # the catalogue is not to be touched, since another job may hold the history by now
         earlier = itertools.takewhile(lambda each: each.job != own.job, site.ledger.records())
         return own, [
             (each, value) for each in earlier if each.source and (value := wire.unpack(each.source)[2].get(argument))
@@ -326,7 +326,7 @@ class History(Part):
         dependent = {MatrixKey(*each): places for each, places in redundant}
         # A matrix that is cleared with the job's sets is cleared without them. The reverse does not hold.
         left_out = proposal.columns.keys() - columns.keys()
-        record = ReleaseRecord(
+        record = self._record = ReleaseRecord(
             name := self._name(site),
             len(site.ledger.records()),
             site.chosen_sites,
@@ -370,7 +370,7 @@ class History(Part):
     @site_step
     def repeat(self, site: Site) -> Shares:
         assert self._earlier
-        site.noise = _noise(site, self._earlier)
+        self._record, site.noise = self._earlier, _noise(site, self._earlier)
         return {}
 
     @site_step

@@ -6,6 +6,7 @@ import pytest
 
 import smpc
 from protocols.analyses.mixed import blur, sites
+from protocols.disclosure.history.catalogue import Catalogue
 from protocols.job.party import Party
 from smpc.exports.methods import paragraphs
 from smpc.exports.sections import Section
@@ -194,3 +195,10 @@ def test_a_second_fit_without_one_person_has_the_historys_noise_too(study):
     assert second.approximate == ["counts", "estimates"] and second.blur == blur.ROUGH
     for one, other in zip(first.coefficients, second.coefficients, strict=True):
         assert 0 < abs(one.estimate - other.estimate) < 2 * one.std_error
+
+
+def test_the_catalogue_is_left_alone_once_the_next_job_may_have_the_history(study, monkeypatch):
+    holders, of = [], Catalogue.of
+    monkeypatch.setattr(Catalogue, "of", lambda ledger: holders.append(ledger._history._holder) or of(ledger))
+    MemoryConsortium(study).run("mixed", formula="level ~ (1 | site)")
+    assert holders and all(holders)
