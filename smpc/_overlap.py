@@ -11,11 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from protocols import limits
-from protocols.errors import SmpcError
+from protocols.errors import SmpcError, Unavailable
 from smpc._progress import showing
 from smpc._results import Result
 
 AT_ONCE = 3
+INTERRUPTED = "The study was interrupted. Run it again."
 
 
 class Runnable(Protocol):
@@ -30,17 +31,21 @@ def shared_timeout(timeout: float) -> float:
     return min(AT_ONCE * timeout, limits.TIMEOUT_SECONDS)
 
 
+def _outcome(work: Future[Result]) -> Result | SmpcError:
+    try:
+        return work.result()
+    except SmpcError as error:
+        return error
+
+
 def overlapping(jobs: Iterable[Runnable]) -> Iterator[Result | SmpcError]:
     """Their outcomes, in order. An interrupt cancels those under way."""
     running: deque[tuple[Runnable, Future[Result]]] = deque()
 
     def oldest() -> Result | SmpcError:
         job, work = running[0]
-        try:
-            with showing(job.progress):
-                outcome: Result | SmpcError = work.result()
-        except SmpcError as error:
-            outcome = error
+        with showing(job.progress):
+            outcome = _outcome(work)
         running.popleft()
         return outcome
 
@@ -55,8 +60,10 @@ def overlapping(jobs: Iterable[Runnable]) -> Iterator[Result | SmpcError]:
         while running:
             yield oldest()
     except KeyboardInterrupt:
-        while running and running[0][1].done():
-            yield oldest()
+        left = list(running)
+        while any(work.done() for _, work in left):
+            _, work = left.pop(0)
+            yield _outcome(work) if work.done() else Unavailable(INTERRUPTED)
         raise
     finally:
         for job, work in running:

@@ -162,6 +162,8 @@ def studies(connection: Connection, as_json: AsJson = False) -> None:
 
 def _outcomes(plan: StudyPlan, connection: Connection) -> dict[str, smpc.Result | SmpcError]:
     """After an interrupt, what has run is still reported."""
+    from smpc._overlap import INTERRUPTED
+
     outcomes: dict[str, smpc.Result | SmpcError] = {}
     with connection.open() as consortium:
         try:
@@ -173,7 +175,7 @@ def _outcomes(plan: StudyPlan, connection: Connection) -> dict[str, smpc.Result 
         except KeyboardInterrupt:
             if not outcomes:
                 raise
-    return {name: outcomes.get(name, Unavailable("The study was interrupted. Run it again.")) for name in plan.requests}
+    return {name: outcomes.get(name, Unavailable(INTERRUPTED)) for name in plan.requests}
 
 
 @app.command()

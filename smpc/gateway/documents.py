@@ -127,7 +127,7 @@ class StudySummary(_Described):
     earlier_codes: list[str]
     """Of other versions that were submitted."""
     running: int | None
-    """While it runs, the position of the request under way, from 0."""
+    """While it runs, the position of the latest request to start, from 0."""
 
 
 class StudyEntryStatus(StudyEntry):

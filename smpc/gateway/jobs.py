@@ -43,7 +43,7 @@ class GatewayJobs:
 
     def __init__(self, consortium: Consortium, archive: Archive) -> None:
         self._consortium, self._archive = consortium, archive
-        self._threads = ThreadPoolExecutor(_AT_ONCE)
+        self._threads, self._watchers = ThreadPoolExecutor(_AT_ONCE), ThreadPoolExecutor(_UNFINISHED)
         self._unfinished: dict[str, _Entry] = {}
         self._at_hand: OrderedDict[str, Result] = OrderedDict()
         self._closed = False
@@ -64,7 +64,7 @@ class GatewayJobs:
 
     async def await_record(self, job: str) -> None:
         if entry := self._unfinished.get(job):
-            await asyncio.to_thread(entry.job.await_record, entry.work)
+            await asyncio.get_running_loop().run_in_executor(self._watchers, entry.job.await_record, entry.work)
             if entry.work.done():  # a study must see a cancellation before it starts its next job
                 await asyncio.wait([entry.ending])
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import threading
 from concurrent.futures import wait
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ import smpc
 from parties.site.daemon import jobs as site_jobs
 from protocols import limits
 from protocols.errors import Unavailable
+from smpc._overlap import overlapping
 from smpc.gateway.jobs import GatewayJobs
 from tests.support import cohort
 from tests.support.history import VARIABLES, people
@@ -79,3 +82,17 @@ def test_the_gateway_knows_that_a_job_has_ended_before_it_starts_the_next():
         return ending.done()
 
     assert all(asyncio.run(ended()) for _ in range(20))
+
+
+def test_an_interrupt_keeps_each_finished_result_and_cancels_the_rest():
+    stopped, outcomes = threading.Event(), []
+
+    def interrupt(work):
+        work.result()
+        raise KeyboardInterrupt
+
+    slow = SimpleNamespace(run=stopped.wait, await_record=lambda work: None, progress=str, cancel=stopped.set)
+    quick = SimpleNamespace(run=lambda: "result", await_record=interrupt, progress=str)
+    with pytest.raises(KeyboardInterrupt):
+        outcomes.extend(overlapping([slow, quick, None]))
+    assert stopped.is_set() and isinstance(outcomes[0], smpc.Unavailable) and outcomes[1:] == ["result"]

@@ -274,14 +274,11 @@ class TooIntricate(Exception):
     """A variable's sets cannot be listed: it is in too many conditions, or in one that is not understood."""
 
 
-@functools.lru_cache(64)
-def _conjuncts_by_variable(selection: Selection) -> dict[str, list[Selection]]:
-    """A model asks for the sets of each of its variables in turn."""
-    found: dict[str, list[Selection]] = {}
-    for each in conjuncts_of(selection):
-        for name in variables_in(each):
-            found.setdefault(name, []).append(each)
-    return found
+@functools.lru_cache(4096)
+def _in_conditions(selection: Selection) -> frozenset[str]:
+    """The variables that it does more with than require a value. A cache outlasts its job, so it must give no splits."""
+    conditions = (each for each in conjuncts_of(selection) if not (isinstance(each, Present) and each.present))
+    return frozenset().union(*map(variables_in, conditions))
 
 
 def sets_for(selection: Selection, variable: str) -> list[Selection]:
@@ -291,7 +288,10 @@ def sets_for(selection: Selection, variable: str) -> list[Selection]:
         own = variables_in(each)
         return own == {variable} or (isinstance(each, Level) and each.split.fixed and variable in own)
 
-    conjuncts, involved = conjuncts_of(selection), _conjuncts_by_variable(selection).get(variable, [])
+    conjuncts = conjuncts_of(selection)
+    # A model asks this for each of its many covariates, in each of its groups.
+    candidates = conjuncts if variable in _in_conditions(selection) else [Present(variable, True)]
+    involved = [each for each in candidates if variable in variables_in(each)]
     rest = Junction(True, conjuncts - {each for each in involved if is_free(each)})
     if rest.operands.isdisjoint(involved):
         return [rest if len(rest.operands) > 1 else all_of(rest)]

@@ -213,3 +213,11 @@ class TestTwoAnswersGiveNobodysValue:
     @pytest.mark.parametrize("where", ["serial + x > 200", "serial - x > 100", "serial/x^2 > 0.03", "!is.na(x/z)"])
     def test_an_ordinary_condition_is_exact(self, members, where):
         exact(mean(members, "y", where))
+
+
+def test_a_condition_is_not_taken_for_an_earlier_jobs_with_the_same_label():
+    def sets(fixed):
+        split = Split("a - b <= 5", frozenset("ab"), ("FALSE", "TRUE"), None, fixed=fixed, monotone=True)
+        return selection.sets_for(selection.Level(split, (1,)), "a")
+
+    assert [len(sets(fixed)) for fixed in (True, False, True)] == [1, 2, 1]
