@@ -276,7 +276,7 @@ class TooIntricate(Exception):
 
 @functools.lru_cache(4096)
 def _in_conditions(selection: Selection) -> frozenset[str]:
-    """The variables that it does more with than require a value. A cache outlasts its job, so it must give no splits."""
+    """The variables of which it asks more than a value. A cache outlasts its job, so it must give no splits."""
     conditions = (each for each in conjuncts_of(selection) if not (isinstance(each, Present) and each.present))
     return frozenset().union(*map(variables_in, conditions))
 
