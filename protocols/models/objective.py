@@ -70,8 +70,6 @@ class PooledTally(NamedTuple):
     shares: Shared
     """The score, the deviance unless the round is a quick one, and then any `Objective.entries` of the information."""
     exact: bool = False
-    slack: float = 0
-    """If a quick round's score is only close: about how far that can mislead a step, as a movement."""
 
 
 class Step(NamedTuple):

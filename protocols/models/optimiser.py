@@ -7,7 +7,6 @@ The basic step is Newton's, and one that overshoots or fails a guard is shortene
 - With only the expected information, Fisher scoring converges linearly. The rest of the curvature is learnt from how
   the score changed, by the structured quasi-Newton method of Dennis, Martínez and Tapia (1989).
 - Where the information is dear, it is asked for only at the start and the end, and BFGS updates it in between.
-  Those quick rounds may have some *slack* in their scores. The first score without it is not compared with the last.
 
 Where the score and the information could rest on a few people, Newton's step is found on shares. The parties then see
 only the step, the deviance, the fall in it that the step promises, and the information's trace. Of the three devices,
@@ -56,8 +55,6 @@ class Evaluation(NamedTuple):
     """Whether every residual is zero, but for rounding."""
     secret: SecretCurvature | None = None
     """If given, it has the coefficients' part, and `score` and `information` are only of any nuisances."""
-    slack: float = 0
-    """See `PooledTally`."""
 
     def curvature(self, party: Party) -> Curvature:
         assert self.information is not None
@@ -81,7 +78,7 @@ async def evaluate(party: Party, objective: Objective, points: Sequence[Point]) 
         score, level, rest = np.split(sums, [len(entries), len(entries) + 1])
         information = _symmetric(rest, entries) if point.informed else None
         deviance = float(level[0]) if level.size else math.nan
-        found[at] = Evaluation(point.at, deviance, score, information, found[at].exact, secret, found[at].slack)
+        found[at] = Evaluation(point.at, deviance, score, information, found[at].exact, secret)
     return found
 
 
@@ -163,7 +160,7 @@ class Fit:
         self.converged = self.left_range = False
         self.failure: FitFailure | None = None
         self._informed = information is None
-        self._levelled_off = self._corrected = False
+        self._levelled_off = False
         self._recent: list[Evaluation] = []
         self._secret_steps: list[Floats] = []
         self._barrier: Floats | None = None
@@ -196,12 +193,8 @@ class Fit:
         if share := self._overshoot(found, self.deviance if self.rounds else null_deviance):
             self._retreat(share, FitFailure.OUT_OF_RANGE)
             return False
-        self._corrected = self._corrects(found)
         if found.information is None:
-            if self._known is not None:
-                self.curvature = self._known
-            elif not self._corrected:
-                self.curvature = _updated(self.curvature, self.last, found)
+            self.curvature = self._known if self._known is not None else _updated(self.curvature, self.last, found)
         else:
             self.curvature = found.information
             for at in range(-self._objective.nuisances(self.point), 0):
@@ -211,10 +204,6 @@ class Fit:
         self.deviance = self.deviance if math.isnan(found.deviance) else found.deviance
         self._recent = [*self._recent[1 - _REMEMBERED_POINTS :], found._replace(secret=None)]
         return True
-
-    def _corrects(self, found: Evaluation) -> bool:
-        """Whether the change in the score since the last point is in part the end of its slack."""
-        return bool(self.rounds and self.last.slack and not found.slack)
 
     def _retreat(self, share: float, failure: FitFailure) -> None:
         """Tries a share of the step. A first guess is shortened twice, and then given up."""
@@ -229,7 +218,7 @@ class Fit:
         if self._objective.quadratic or self._movement < _BELOW_ROUNDING or np.array_equal(self.trial, self.best):
             return None
         worse = found.deviance > bar + 1e-9 * abs(bar)
-        if not (self._objective.quick_rounds and self.rounds) or self._corrects(found):
+        if not (self._objective.quick_rounds and self.rounds):
             return 0.5 if worse else None
         # With no deviance to go by, the slopes at both ends of the step tell where the maximum lies.
         before, after = (dot(each.score, self.trial - self.best) for each in (self.last, found))
@@ -274,9 +263,8 @@ class Fit:
             self.converged = self._informed and movement < (_NEAR if settled else objective.tolerance)
         if objective.quick_rounds:
             shrinkage = min(movement / self._movement, 1) if self._movement else 1
-            slow = self.rounds > _QUICK_ROUNDS or (self.rounds > 4 and shrinkage > 0.5 and not self._corrected)
-            left = movement * max(shrinkage, objective.best_shrinkage) + self.last.slack
-            last = self.rounds > 1 and left < objective.tolerance / 2
+            slow = self.rounds > _QUICK_ROUNDS or (self.rounds > 4 and shrinkage > 0.5)
+            last = self.rounds > 1 and movement * max(shrinkage, objective.best_shrinkage) < objective.tolerance / 2
             self._informed = levels_off or slow or last or movement > objective.quick_within
         self._movement, self._levelled_off = movement, levels_off
         self.trial = self.best + step.change / max(movement / objective.longest_movement, 1)

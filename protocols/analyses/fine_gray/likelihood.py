@@ -82,9 +82,9 @@ class CensoringWeights(Breslow):
     async def gather(self, risk_sums: Shared) -> Shared:
         return await super().gather(await self.whole(risk_sums))
 
-    async def hazards(self, fixed: FixedPoint, risk_sums: Shared, *, moved: bool) -> Shared:
+    async def hazards(self, fixed: FixedPoint, risk_sums: Shared) -> Shared:
         """dΛ, and then ρ, where Efron's rule would have its correction."""
-        jumps = await super().hazards(fixed, risk_sums, moved=moved)
+        jumps = await super().hazards(fixed, risk_sums)
         return concatenate([jumps, (await self.later(jumps))[1]])
 
 

@@ -5,9 +5,8 @@ only the totals over all times. Where second moments are dear, the rounds betwee
 and do without them. Each round starts its reciprocals and logarithms from the last ones: a flag bounds how far
 anybody's η has *drifted* since, and so how far S0 has.
 
-A quick round close to the last reciprocals finds none of its own, and follows their *tangent*. That takes one product
-for each slot, and no shuffle. Each event's term is then off by the square of the relative change in its denominator.
-So the error is a sum over all events, like the score's own curvature, and does not single out the small risk sets.
+A quick round's score must be exact too. The parties can work out the true one from the last round, and so would see any
+error by itself. That of a tangent to 1/S0, say, lies in the risk sets' means of z, and the smallest have the largest.
 """
 
 from __future__ import annotations
@@ -48,7 +47,6 @@ SECOND_MOMENTS = 40_000_000
 OPENED_BITS = 40
 # A step is tested for moving nobody's η by more than these multiples of its standard deviation.
 _DRIFTS = np.array([8.0, 128.0])
-_TANGENT_DRIFT = 1.0
 # Second moments are dear beyond this many products at the sites, where one that is shared counts as some hundreds.
 _DEAR_PRODUCTS, _SHARING_COST = 1 << 24, 200
 
@@ -64,7 +62,7 @@ class PooledRiskSets(PartialLikelihood):
     _hazards: Shared
     _drifts: Shared
     _reciprocals: Reciprocals | None = None
-    """At a party: of the last round that found any, in the order of the rule for ties."""
+    """At a party: of the last round that was evaluated, in the order of the rule for ties."""
 
     # At a site
 
@@ -158,13 +156,12 @@ class PooledRiskSets(PartialLikelihood):
                 f"A model with {self.size} coefficients on {self.slots:,} risk sets (strata × points of the time grid) "
                 "is too large to fit in secret. Add strata(site), drop terms, or declare a coarser time grid."
             )
-        self._inverted_at = self._tried = np.zeros(self.size)
+        self._inverted_at = np.zeros(self.size)
 
     async def pool(self, party: Party, points: Sequence[Point]) -> list[PooledTally | FitFailure]:
         ((_, coefficients, full),) = points
         change = coefficients - self._inverted_at
-        drifts = _DRIFTS * _length(change)
-        slack, self._tried = 0 if full else self._tangent_slack(coefficients), coefficients
+        drifts = _DRIFTS * math.sqrt(math.fsum(change * change))
         ranges = self._ranges = self._ranges or Ranges.choose(self.people_bits, wide=False, robust=self.needs_room)
         pooled = await party.sum(
             self.survey,
@@ -179,7 +176,7 @@ class PooledRiskSets(PartialLikelihood):
         ahead: list[Callable[[], Awaitable[Any]]] = []
         if sizes:
             ahead.append(lambda: sizes.shuffle(pooled["events"], pooled["risks"]))
-        if self._settled and not slack:
+        if self._settled:
             ahead.append(lambda: self._ties.gather(pooled["risks"]))
         (failure,), *done_ahead = await party.together(lambda: self.guard(party, pooled, points), *ahead)
         if failure:
@@ -190,37 +187,19 @@ class PooledRiskSets(PartialLikelihood):
         if sizes:
             await sizes.open(party)
             self._sizes = sizes
-        drift, self._surveyed = await _least_drift(pooled, drifts), pooled
-        if slack and drift <= _TANGENT_DRIFT:
-            return [PooledTally(await self._along_tangent(party), slack=slack)]
-        if self._settled and not slack:
+        if self._settled:
             (gathered,) = done_ahead
         else:
-            if not self._settled:
-                self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
+            self._ties, self._settled, self._reciprocals = await self._choose_ties(party, pooled), True, None
             gathered = await self._ties.gather(pooled["risks"])
 
         # At the start of a plain fit every r is one, so S0 is a count. After that, the ranges too bound the drift.
-        plain = not (self._uneven or party.approximation.estimates)
+        plain, drift = not (self._uneven or party.approximation.estimates), await _least_drift(pooled, drifts)
         span = (0, ranges.people) if plain and not coefficients.any() else (-ranges.risk, ranges.high)
         if plain and not self._inverted_at.any():
             drift = min(drift, 0.693 * ranges.risk)
-        self._inverted_at = coefficients
+        self._surveyed, self._inverted_at = pooled, coefficients
         return [PooledTally(await self._totals(party, gathered, span, drift, full=full))]
-
-    def _tangent_slack(self, coefficients: Floats) -> float:
-        """About how far the tangent would mislead the next step. Zero if that is too far, beside the last step."""
-        away, step, size = (_length(coefficients - each) for each in (self._inverted_at, self._tried, 0))
-        # The error is of the third degree in the risk sets' means of z, which grow with the coefficients.
-        slack = away * away * (1 + size * size * size) / 8
-        return slack if self._settled and slack < step / 8 else 0
-
-    async def _along_tangent(self, party: Party) -> Shared:
-        fixed = FixedPoint(party.engine, SERIES_PRECISION)
-        _, hazards = await party.together(
-            lambda: self._fetch_first(party), lambda: self._ties.hazards(fixed, self._surveyed["risks"], moved=True)
-        )
-        return await fixed.rescale(self._score(hazards), OPENED_BITS, self.ranges.total)
 
     async def _fetch_first(self, party: Party) -> None:
         self._first = concatenate([each async for each in self._moments(party, 1)], axis=1)
@@ -262,7 +241,7 @@ class PooledRiskSets(PartialLikelihood):
     async def _add_up(self, party: Party, fixed: FixedPoint, logs: Shared, full: bool) -> Product:
         """The score, and in a full round the deviance and the information."""
         ties, ranges = self._ties, self.ranges
-        hazards = functools.partial(ties.hazards, fixed, self._surveyed["risks"], moved=False)
+        hazards = functools.partial(ties.hazards, fixed, self._surveyed["risks"])
         if not full:
             return self._score(await hazards())
 
@@ -345,10 +324,6 @@ class PooledRiskSets(PartialLikelihood):
         scaled, rows = await fixed.rescale(by_slot * both, both.fraction_bits, ranges.drift), len(self._hazards)
         drifts = scaled[:, rows:].reshape(len(scales), *self._drifts.shape)
         return await fixed.rescale(await self._information(party, scaled[:, :rows], drifts), PRECISION, ranges.total)
-
-
-def _length(vector: Floats) -> float:
-    return math.sqrt(math.fsum(vector * vector))
 
 
 async def _least_drift(surveyed: Pooled, drifts: Floats) -> float:

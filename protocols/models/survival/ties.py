@@ -89,23 +89,17 @@ class Breslow:
     async def square(self, fixed: FixedPoint, inverses: Shared) -> None:
         """Finds the `squares`. A slot with no events gets zeros, but for one rounding."""
         ranges = self._ranges
-        self._jumps = await fixed.rescale(inverses * self.weights[None], ranges.inverse_bits, ranges.hazard)
+        high = ranges.hazard + 1  # Efron's middle denominator can be as little as 2**-MIDDLE_BITS of E0
+        self._jumps = await fixed.rescale(inverses * self.weights[None], ranges.inverse_bits, high)
         self.squares = await fixed.rescale(self._jumps * inverses, ranges.square_bits, ranges.variance)
 
     def logs(self, logs: Shared) -> Shared:
         """In a full round: the plain means of log D, from the logarithms of what was inverted."""
         return logs
 
-    async def hazards(self, fixed: FixedPoint, risk_sums: Shared, *, moved: bool) -> Shared:
-        """The sums of 1/D, and for Efron's rule of −q/D. In the order of time.
-
-        If the risk sums have `moved` since `square`, 1/D′ is taken as its tangent 2/D − D′/D².
-        """
-        return 2 * self._jumps - await self._over_squares(fixed, await self.gather(risk_sums)) if moved else self._jumps
-
-    async def _over_squares(self, fixed: FixedPoint, sums: Shared) -> Shared:
-        ranges = self._ranges
-        return await fixed.rescale(self.over_squares(sums[:, None])[:, 0], ranges.inverse_bits, ranges.hazard + 2)
+    async def hazards(self, fixed: FixedPoint, risk_sums: Shared) -> Shared:
+        """After `square`: the sums of 1/D, and for Efron's rule of −q/D. In the order of time."""
+        return self._jumps
 
     def over_squares(self, moments: Shared) -> Product:
         """The sums of (S − qE)/D², and for Efron's rule of −q(S − qE)/D². `moments` has S and E, by coordinate."""
@@ -167,12 +161,9 @@ class Efron(Breslow):
     def logs(self, logs: Shared) -> Shared:
         return logs - self._means[3]
 
-    async def hazards(self, fixed: FixedPoint, risk_sums: Shared, *, moved: bool) -> Shared:
-        found = await self._over_squares(fixed, risk_sums)
-        if moved:
-            return 2 * self._jumps - found
-        self._jumps = found
-        return found
+    async def hazards(self, fixed: FixedPoint, risk_sums: Shared) -> Shared:
+        ranges = self._ranges
+        return await fixed.rescale(self.over_squares(risk_sums[:, None])[:, 0], ranges.inverse_bits, ranges.hazard)
 
     def over_squares(self, moments: Shared) -> Product:
         return moments * self.squares[::2, None] - moments[::-1] * self.squares[1]

@@ -89,12 +89,27 @@ def test_quick_rounds_reach_the_same_fit(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("effect", "rule"), [(0.1, "efron"), (0.7, "breslow"), (2.5, "efron")])
-def test_rounds_along_the_tangent_spare_reciprocals_and_reach_the_same_fit(tmp_path, monkeypatch, effect, rule):
+def test_quick_rounds_reach_the_same_fit_at_any_effect(tmp_path, monkeypatch, effect, rule):
     monkeypatch.setattr(pooled, "_DEAR_PRODUCTS", 0)
-    monkeypatch.setattr(pooled, "reciprocals", inverting := mock.Mock(wraps=pooled.reciprocals))
     result = MemoryConsortium(study := write(tmp_path, effect), FORGETFUL).run("cox", formula=FORMULA, ties=rule)
     assert_fitted(result, study, rule)
-    assert inverting.call_count // 3 <= result.iterations
+
+
+@pytest.mark.parametrize("rule", ["efron", "breslow"])
+def test_no_round_shows_an_event_with_nobody_else_at_risk(tmp_path, monkeypatch, rule):
+    """It is no part of the likelihood. A score that is only close would be off by a multiple of that person's row."""
+    monkeypatch.setattr(pooled, "_DEAR_PRODUCTS", 0)
+    rng, scores, field = np.random.default_rng(2), [], pooled.Ranges.choose(9, wide=False, robust=False).field
+    x, z, time, event = *rng.normal(size=(2, 300)), rng.integers(1, 20, 300), rng.integers(0, 2, 300)
+    for died in (0, 1):
+        time[0], event[0] = 20, died
+        (folder := tmp_path / str(died)).mkdir()
+        consortium = MemoryConsortium(registry.small_study(folder, 20, time=time, event=event, x=x, z=z), FORGETFUL)
+        consortium.run("cox", formula="Surv(time, event) ~ x + z", ties=rule)
+        rounds = [values for label, values in consortium.openings if label.startswith("score")]
+        assert 2 in map(len, rounds)
+        scores.append(np.array([field.signed(each) for each in np.concatenate(rounds)]))
+    assert abs(scores[0] - scores[1]).max() < 1e-7 * 2**pooled.OPENED_BITS
 
 
 def write_large(folder, last_tie=(0, 0), size=6000):
