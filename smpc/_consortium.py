@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from smpc._status import Status
     from smpc._study import Study
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.05
 
 
 class Job:

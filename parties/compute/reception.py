@@ -36,7 +36,7 @@ from protocols.runtime.orders import chosen_sites, verify_time
 from protocols.runtime.terms import consenting, former_members, joint_policy, left_out, read_policy
 from protocols.version import VERSION
 
-_ARRIVAL_SECONDS = 0.01
+_ARRIVAL_SECONDS = 0.1
 
 
 class Reception:
@@ -172,12 +172,12 @@ class Reception:
 
     async def is_recorded(self, analyst: str, job: str) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                # The question can overtake its job.
-                await until(lambda: bool(self._find(analyst, job)), _ARRIVAL_SECONDS)
-                if running := self._jobs.running.get(job):
-                    await first_of(running.mailbox.recorded.wait(), asyncio.wait([running.task]))
-                    return running.mailbox.recorded.is_set()
+            async with asyncio.timeout(_ARRIVAL_SECONDS):  # the question can overtake its job
+                await until(lambda: bool(self._find(analyst, job)), _ARRIVAL_SECONDS / 10)
+            if running := self._jobs.running.get(job):
+                ended = asyncio.wait([running.task], timeout=PATIENCE_SECONDS)
+                await first_of(running.mailbox.recorded.wait(), ended)
+                return running.mailbox.recorded.is_set()
         return False
 
     def listing(self, analyst: str, most: int) -> JobListings:

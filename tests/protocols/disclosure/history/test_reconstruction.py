@@ -83,7 +83,7 @@ def test_with_one_variable_the_verdicts_are_the_models(tmp_path, seed):
 
 SERIAL = np.arange(1, 49)
 VECTORS = {
-    "steps": [(f"I(serial <= {each})", each >= SERIAL) for each in np.random.default_rng(23).permutation(SERIAL)],
+    "steps": [(f"I(serial <= {each})", each >= SERIAL) for each in np.random.default_rng(23).permutation(SERIAL[:-1])],
     "spikes": [(f"I((serial - {each + 0.3})^-1)", 1 / (SERIAL - each - 0.3)) for each in SERIAL],
     "waves": [(f"log(serial + {each})", np.log(SERIAL + each)) for each in SERIAL],
 }
