@@ -32,7 +32,7 @@ from protocols.mpc.fixed import FixedPoint
 from protocols.mpc.shared import Product, Shared, concatenate, stack
 from protocols.mpc.shuffle import Shuffle
 
-_ERROR_BITS = 40
+_ERROR_BITS, _NODES = 40, 16
 _DECOYS, _SMALL_DECOYS = 32, 24
 _DECOY_SUMS = [[1], [0]]
 
@@ -217,22 +217,40 @@ class TieSizes:
         return (await self._shuffle.undo(spread))[:, : self._real]
 
 
+def _quadrature(size: int) -> tuple[Floats, Floats]:
+    """Nodes and weights for the mean over 1, …, size of a function that is smooth away from zero.
+
+    Each run from a power of two to the next gets Gauss's rule for equally spaced points, found as by Golub and Welsch
+    (1969). So a tie of millions costs a party what one of some hundreds does.
+    """
+    exact = np.arange(1.0, min(size + 1, _NODES))
+    nodes, weights = [exact], [np.ones(len(exact))]
+    start = _NODES
+    while (count := min(start, size + 1 - start)) > 0:
+        n = np.arange(1, min(count, _NODES))
+        points, vectors = np.linalg.eigh(np.diag(n * np.sqrt((count**2 - n**2) / (16 * n**2 - 4)), -1))
+        nodes.append(start + (count - 1) / 2 + points)
+        weights.append(count * vectors[0] ** 2)
+        start *= 2
+    return np.concatenate(nodes), np.concatenate(weights) / size
+
+
 def efron_series(size: int, sigma: float) -> Floats:
     """Chebyshev coefficients, in x = 2y − 1, of the means of g, qg, g², qg², q²g² and log g over one tie.
 
     With s = √((1 − q)/σ) and k = (1 − s)/(1 + s), 1/g is (1 + s)²/4 times Poisson's kernel 1 − 2kx + k², whose
     reciprocal, its square and its logarithm all have known series.
     """
-    q = np.arange(size) / size
-    s = np.sqrt((1 - q) / sigma)
-    k = (1 - s) / (1 + s)
-    length, tail, slowest = 1, 1.0, float(abs(k).max())
+    left, masses = _quadrature(size)
+    q, s = 1 - left / size, np.sqrt(left / size / sigma)
+    k, ends = (1 - s) / (1 + s), np.sqrt(np.array([1 / size, 1]) / sigma)
+    length, tail, slowest = 1, 1.0, float(abs((1 - ends) / (1 + ends)).max())
     while tail > 2.0**-_ERROR_BITS:
         length, tail = length + 1, tail * slowest
     plain, rising = (q ** np.arange(count)[:, None] / s ** (count - 1) for count in (2, 3))
-    weights = np.vstack([plain, rising * (1 + k**2) / (1 - k**2), np.ones(size), rising]) / size
+    weights = np.vstack([plain, rising * (1 + k**2) / (1 - k**2), np.ones(len(q)), rising]) * masses
     series = np.zeros((6, length))
-    series[:, 0] = *weights[:5].sum(axis=1), -2 * np.log((1 + s) / 2).mean()
+    series[:, 0] = *weights[:5].sum(axis=1), -2 * np.log((1 + s) / 2) @ masses
     for doubling in range(math.ceil(math.log2(length))):
         n = np.arange(2**doubling, min(2 ** (doubling + 1), length))
         alive = abs(k) ** n[0] > 1e-18

@@ -129,6 +129,12 @@ def test_efron_series_equal_the_sums_up_to_a_whole_risk_set(size, power):
         np.testing.assert_allclose(got, expected, rtol=1e-8, atol=1e-10)
 
 
+def test_efron_series_of_a_huge_tie_needs_no_term_for_each_event():
+    """Its memory alone would stop a party. At y = 1, g is σ/(1 − q), whose mean is a harmonic number."""
+    size, sigma = 10**10, 1e-5
+    assert efron_series(size, sigma)[0].sum() == pytest.approx(sigma * (math.log(size) + np.euler_gamma), rel=1e-8)
+
+
 @pytest.mark.parametrize(
     ("formula", "name"),
     [
