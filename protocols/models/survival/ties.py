@@ -227,7 +227,7 @@ def _quadrature(size: int) -> tuple[Floats, Floats]:
     nodes, weights = [exact], [np.ones(len(exact))]
     start = _NODES
     while (count := min(start, size + 1 - start)) > 0:
-        n = np.arange(1, min(count, _NODES))
+        n = np.arange(1.0, min(count, _NODES))
         points, vectors = np.linalg.eigh(np.diag(n * np.sqrt((count**2 - n**2) / (16 * n**2 - 4)), -1))
         nodes.append(start + (count - 1) / 2 + points)
         weights.append(count * vectors[0] ** 2)
