@@ -64,13 +64,16 @@ class Budgets:
         pairs = zip(BudgetUse.allowed_by(policy), self.spent(analyst), strict=True)
         return BudgetUse(*(max(budget - used, 0) for budget, used in pairs))
 
+    def _under_way(self, analyst: str) -> int:
+        return list(self._running.values()).count(analyst)
+
     def has_verdicts_left(self, analyst: str, policy: Policy) -> bool:
         """Whether a new answer can still be exact. Each job under way may yet turn out approximate."""
-        return self.left(analyst, policy).approximations > list(self._running.values()).count(analyst)
+        return self.left(analyst, policy).approximations > self._under_way(analyst)
 
     def could_run_out(self, analyst: str, policy: Policy) -> bool:
         """Whether the jobs under way may yet use up any budget."""
-        return min(self.left(analyst, policy)) <= list(self._running.values()).count(analyst)
+        return min(self.left(analyst, policy)) <= self._under_way(analyst)
 
     def require_left(self, analyst: str, policy: Policy, site: str, running: int = 0) -> None:
         spent = self.spent(analyst)
@@ -87,7 +90,7 @@ class Budgets:
                 raise Unavailable(f"{analyst} has as many jobs under way as the {rule} has left. Wait for them.")
 
     def open(self, order: Order, policy: Policy, site: str, snapshot: int = 0) -> None:
-        self.require_left(order.analyst, policy, site, list(self._running.values()).count(order.analyst))
+        self.require_left(order.analyst, policy, site, self._under_way(order.analyst))
         request = hashlib.sha256(order.request.encode()).digest()
         try:
             with self._log.transaction():

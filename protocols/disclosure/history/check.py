@@ -81,7 +81,7 @@ class _Note(NamedTuple):
 
 
 class History(Part):
-    """A job records once, with all of its claims."""
+    """Records once, with all of its claims. After a job's last record the next may begin, and change the catalogue."""
 
     def __init__(
         self,

@@ -53,6 +53,8 @@ class KeptInverses:
     async def recall(self, label: str) -> dict[Hashable, Shared]:
         """Those that can be used, for all the columns that have fingerprints or for the first few. Three hops."""
         held = {name: self._kept.get(name) for name in self._fingerprints}
+        for name in (name for name, each in held.items() if each):
+            self._kept.move_to_end(name)
         origins = [each.origin if each else bytes(_ORIGIN_BYTES) for each in held.values()]
         said = await self._party.engine.broadcast(b"".join(origins) + os.urandom(_ORIGIN_BYTES))
         self._origin = hashlib.sha256(b"".join(said)).digest()[:_ORIGIN_BYTES]
@@ -69,8 +71,6 @@ class KeptInverses:
             each.fingerprint - self._fingerprints[name][size_of(each.inverse) - 1] for name, each in common.items()
         )
         same = await self._party.verdicts(label, *changes)
-        for name in common:
-            self._kept.move_to_end(name)
         return {name: each.inverse for (name, each), words in zip(common.items(), same, strict=True) if words.all()}
 
     def keep(self, inverses: Mapping[Hashable, Shared]) -> None:

@@ -11,8 +11,9 @@ that site's people alone. The ridge would also hide a person whom only enormous 
 has passed, the parties find its dependencies exactly, by opening a random multiple of G, and confirm that there are as
 many, among all sites and without each.
 
-They open one verdict for each matrix. For one that passes, they open how its sets add up to others, and whether the
-count is confirmed: once for the views that must be complete, and once for those without a site that consents.
+They open one verdict for each matrix that could still change the job's outcome. For one that passes, they open how its
+sets add up to others, and whether the count is confirmed: once for the views that must be complete, and once for those
+without a site that consents.
 """
 
 from __future__ import annotations

@@ -107,7 +107,7 @@ def selectors_in_any(selections: Iterable[Selection]) -> frozenset[str]:
 
 
 def without_needs(selection: Selection) -> Selection:
-    return Junction(True, frozenset(itertools.filterfalse(Present.__instancecheck__, conjuncts_of(selection))))
+    return Junction(True, frozenset(each for each in conjuncts_of(selection) if not isinstance(each, Present)))
 
 
 @functools.lru_cache(4096)
@@ -260,8 +260,7 @@ def with_operands(selection: Selection) -> Iterator[Selection]:
     """
     yield selection
     conjuncts = conjuncts_of(selection)
-    for junction in sorted(filter(Junction.__instancecheck__, conjuncts), key=wording):
-        assert isinstance(junction, Junction)
+    for junction in sorted((each for each in conjuncts if isinstance(each, Junction)), key=wording):
         alternatives = [each for each in junction.operands if selectors_in(each)]
         for each in sorted(alternatives, key=wording) if alternatives[1:] else ():
             yield from with_operands(all_of(*conjuncts - {junction}, each))
